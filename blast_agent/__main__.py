@@ -1,0 +1,3 @@
+from blast_agent.cli.app import main
+
+main()

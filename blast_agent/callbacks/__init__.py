@@ -1,0 +1,1 @@
+"""The callback that gives a Stable-Baselines3 loop a memory."""

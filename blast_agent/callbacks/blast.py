@@ -1,0 +1,206 @@
+"""BlastCallback."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from blast_agent.callbacks.steps import StepReader, training_spaces
+from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.errors import BlastError
+from blast_agent.experience.recorder import Recorder
+from blast_agent.experience.sb3_agents import AgentSnapshot, refuse_unsupported
+from blast_agent.memory import DEFAULT_ROLLOUT_STEPS, Memory
+from blast_agent.pipeline.boundaries import admit
+from blast_agent.pipeline.consolidation import Experience
+from blast_agent.pipeline.environments import Plan, TaskEnvFactory, fitted, plan_task
+from blast_agent.pipeline.owner import owner_of
+from blast_agent.pipeline.visit import Visit
+from blast_agent.precision import available_device
+from blast_agent.schema import PositiveCount, Schema
+from blast_agent.selection.methods import resolve
+
+
+class _Boundaries(Schema):
+    boundary_every: PositiveCount | None
+    boundary_key: str | None
+    rollout_steps: PositiveCount
+
+
+class BlastCallback(BaseCallback):
+    """Consolidates what a model experiences into the memory at `folder`, in the background.
+
+    A task ends when `learn()` does, and also every `boundary_every` steps, when
+    `info[boundary_key]` changes, or at a call to `boundary()`.
+
+    `eval_env` is what the task is measured on: a function that makes an environment, an
+    environment, a Gymnasium id or an `EnvDescription`. Otherwise `env_factory(task_params)`
+    makes it, as it does for tasks that earlier processes left. `settings` are those of
+    docs/settings.md.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        task: str = "task",
+        *,
+        eval_env: Any = None,
+        task_params: Mapping[str, Any] | None = None,
+        env_factory: TaskEnvFactory | None = None,
+        reference: float | None = None,
+        boundary_every: int | None = None,
+        boundary_key: str | None = None,
+        rollout_steps: int = DEFAULT_ROLLOUT_STEPS,
+        **settings: Any,
+    ):
+        super().__init__()
+        self._settings, self._methods = resolve(settings)
+        available_device(self._settings.device)
+        self._options = _Boundaries.parse(
+            {
+                "boundary_every": boundary_every,
+                "boundary_key": boundary_key,
+                "rollout_steps": rollout_steps,
+            }
+        )
+        if boundary_key and (boundary_every or eval_env is not None):
+            raise BlastError(
+                "boundary_key goes with neither boundary_every nor eval_env: "
+                "pass env_factory, which gets {boundary_key: value} for each task"
+            )
+        self.memory = Memory(folder, env_factory)
+        self._owner = owner_of(folder)
+        self._eval_env = eval_env
+        self._plan = self._planned(task, eval_env, task_params, reference)
+        self._visits: dict[Any, Visit] = {}
+        self._reader: StepReader | None = None
+
+    def _planned(
+        self, name: str, env: Any, params: Mapping[str, Any] | None, reference: float | None
+    ) -> Plan:
+        return plan_task(name, env, params, reference, self._owner.environments.factory)
+
+    def boundary(
+        self,
+        task: str,
+        *,
+        eval_env: Any = None,
+        task_params: Mapping[str, Any] | None = None,
+        reference: float | None = None,
+    ) -> None:
+        """End the current task, if training is under way; the steps that follow are `task`'s."""
+        plan = self._planned(task, eval_env, task_params, reference)
+        if self._reader:
+            self._check(plan)
+            self._end_visits()
+        self._plan, self._eval_env = plan, eval_env
+
+    def _check(self, plan: Plan) -> EnvSnapshot | None:
+        admit(self._owner, plan.task, self._spaces)
+        return plan.snapshot and fitted(plan.snapshot, self._spaces, plan.task.name)
+
+    def _on_training_start(self) -> None:
+        if self._reader:  # the last `learn()` was interrupted
+            self._on_training_end()
+        refuse_unsupported(self.model.policy_class)
+        owner, self._spaces = self._owner, training_spaces(self.training_env)
+        self._check(self._plan)
+        owner.rebuild_environments()
+        owner.acquire()
+        self._reader = StepReader(self.model)
+        with owner.folder.write() as catalog:
+            catalog.set("settings", self._settings)
+            catalog.set("spaces", self._spaces)
+        if self.model.tensorboard_log:
+            owner.dashboard.mirror = Path(self.model.tensorboard_log).absolute() / "blast"
+        self._labels: list[Any] = [None] * self.training_env.num_envs
+        self._first_step = owner.clock
+
+    def _names(self) -> list[Any]:
+        """For each environment, what tells its task from others: None for the planned task."""
+        key, every = self._options.boundary_key, self._options.boundary_every
+        if key:
+            infos = self.locals["infos"]
+            self._labels = [
+                info.get(key, last) for info, last in zip(infos, self._labels, strict=True)
+            ]
+        elif every:
+            return [self._owner.clock // every] * len(self._labels)
+        return self._labels
+
+    def _open(self, label: Any) -> Visit:
+        plan, key = self._plan, self._options.boundary_key
+        if label is not None and key:
+            plan = self._planned(str(label), None, {**(plan.task.params or {}), key: label}, None)
+        elif label is not None:
+            task = plan.task
+            plan = self._planned(
+                f"{task.name}-{label}", self._eval_env, task.params, task.own_reference
+            )
+        owner, name = self._owner, plan.task.name
+        if snapshot := self._check(plan):
+            owner.environments[name] = snapshot
+        if name not in owner.environments:
+            owner.say_once(
+                "without eval_env the memory is consolidated and retrained, "
+                "but retention is not measured and λ is not tuned"
+            )
+        off_policy = isinstance(self.model, OffPolicyAlgorithm)
+        rollout_steps = 0 if off_policy else self._options.rollout_steps
+        make_env = owner.environments.get(name)
+        experience = Experience(
+            plan.task,
+            self._spaces,
+            self._settings,
+            self._methods,
+            None,
+            None,
+            make_env,
+            rollout_steps,
+        )
+        capacity = rollout_steps or self.model.buffer_size  # type: ignore[attr-defined]
+        from_reset = (
+            owner.clock == self._first_step and self._reader is not None and self._reader.from_reset
+        )
+        return Visit(
+            owner, experience, Recorder(self._spaces, len(self._labels), capacity, from_reset)
+        )
+
+    def _on_step(self) -> bool:
+        assert self._reader is not None
+        try:
+            self._record(self._reader.read(self.locals))
+        except Exception as error:
+            self._owner.say_once(f"a step was not recorded: {error}")
+        return True
+
+    def _record(self, step: dict[str, Any]) -> None:
+        labels, count = self._names(), len(self._labels)
+        for label in [label for label in self._visits if label not in labels]:
+            self._visits.pop(label).end(AgentSnapshot.of(self.model))
+        for label in labels:
+            if label not in self._visits:
+                self._visits[label] = self._open(label)
+        self._owner.clock += count
+        for label, visit in self._visits.items():
+            here = [own == label for own in labels]
+            visit.recorder.add(**step | {"valid": step["valid"] & here})
+            visit.steps += count
+            if visit.steps % self._settings.eval_every < count:
+                visit.measure(AgentSnapshot.of(self.model))
+
+    def _end_visits(self) -> None:
+        while self._visits:
+            self._visits.popitem()[1].end(AgentSnapshot.of(self.model))
+
+    def _on_training_end(self) -> None:
+        assert self._reader is not None
+        self._reader.close()
+        self._reader = None
+        try:
+            self._end_visits()
+        finally:
+            self._owner.release()

@@ -1,0 +1,1 @@
+"""The blast-agent command."""

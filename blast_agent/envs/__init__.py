@@ -1,0 +1,1 @@
+"""Task descriptions, physics changes and stream files."""

@@ -1,0 +1,140 @@
+"""A user's environment, frozen as it is now so that workers can rebuild it later."""
+
+import copyreg
+import io
+import pickle
+from dataclasses import dataclass
+from typing import Any, Self
+
+import cloudpickle
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
+
+from blast_agent.errors import BlastError, explained
+from blast_agent.seeds import global_seed
+from blast_agent.spaces import Spaces
+from blast_agent.transitions import each
+
+Env = gymnasium.Env[Any, Any]
+
+NORMALISING_WRAPPERS = (NormalizeObservation, NormalizeReward)
+# Vector wrappers that change nothing, or whose work the memory does itself.
+KNOWN_VEC_WRAPPERS = (
+    "VecNormalize",
+    "VecFrameStack",
+    "VecMonitor",
+    "VecCheckNan",
+    "VecVideoRecorder",
+)
+
+
+def _restore(instance: object, state: dict[str, Any]) -> None:
+    vars(instance).update(state)
+
+
+class _WholeStatePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # EzPickle keeps only constructor arguments, which would undo a change of gravity.
+        if isinstance(value, gymnasium.utils.EzPickle):
+            new = copyreg.__newobj__  # type: ignore[attr-defined]
+            return new, (type(value),), vars(value), None, None, _restore
+        return super().reducer_override(value)
+
+
+def _single(made: Any) -> Env:
+    """The plain environment inside whatever a factory returned."""
+    while "venv" in vars(made):
+        if type(made).__name__ not in KNOWN_VEC_WRAPPERS:
+            raise BlastError(f"cannot evaluate through {type(made).__name__}")
+        made = made.venv
+    env = made.envs[0] if "envs" in vars(made) else made
+    if not isinstance(env, gymnasium.Env):
+        if hasattr(made, "close"):
+            made.close()
+        raise BlastError(
+            f"expected a Gymnasium environment or a DummyVecEnv, not {type(made).__name__}"
+        )
+    layer = env
+    while isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, NORMALISING_WRAPPERS):
+            raise BlastError(
+                f"remove {type(layer).__name__} from the evaluation environment: "
+                "returns and observations must be in the environment's own units"
+            )
+        layer = layer.env
+    return env
+
+
+def time_limit(env: Env) -> int | None:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, TimeLimit):
+            return int(env._max_episode_steps)
+        env = env.env
+    return None
+
+
+class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """What SB3's `VecFrameStack` does: frames joined on the last axis, zeros before the first."""
+
+    def __init__(self, env: Env, frames: int):
+        super().__init__(env)
+        self._frames = frames
+
+        def widen(box: Any) -> gymnasium.spaces.Box:
+            low, high = (np.concatenate([edge] * frames, -1) for edge in (box.low, box.high))
+            return gymnasium.spaces.Box(low, high, dtype=box.dtype)
+
+        wide = each(widen, env.observation_space)
+        self.observation_space = gymnasium.spaces.Dict(wide) if isinstance(wide, dict) else wide
+
+    def _push(self, frame: Any) -> Any:
+        self._recent = [*self._recent[1:], each(np.array, frame)]
+        return each(lambda *frames: np.concatenate(frames, -1), *self._recent)
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        frame, info = self.env.reset(**options)
+        self._recent: list[Any] = [each(np.zeros_like, frame)] * self._frames
+        return self._push(frame), info
+
+    def step(self, action: Any) -> Any:
+        frame, *outcome = self.env.step(action)
+        return self._push(frame), *outcome
+
+
+@dataclass(frozen=True)
+class EnvSnapshot:
+    """Calling it builds an independent environment, in this process or any other."""
+
+    pickled: bytes
+    registration: EnvSpec | None  # workers lack the ids that a user's script registers
+    time_limit: int | None
+    frame_stack: int = 1
+
+    @classmethod
+    def of(cls, source: Any) -> Self:
+        """`source` is a function that makes an environment, or one that is already made."""
+        with (
+            global_seed(0),
+            explained("cannot copy the environment; pass a function that makes it"),
+        ):
+            file = io.BytesIO()
+            _WholeStatePickler(file).dump(source if callable(source) else _single(source))
+        with global_seed(0), explained("cannot make the evaluation environment"):
+            env = cls(file.getvalue(), None, None)()
+            env.close()
+        spec = env.unwrapped.spec
+        registration = gymnasium.registry.get(spec.id) if spec else None
+        return cls(file.getvalue(), registration, time_limit(env))
+
+    def __call__(self) -> Env:
+        if self.registration:
+            gymnasium.registry.setdefault(self.registration.id, self.registration)
+        source = pickle.loads(self.pickled)
+        env = _single(source() if callable(source) else source)
+        return _FrameStack(env, self.frame_stack) if self.frame_stack > 1 else env
+
+    def spaces(self) -> Spaces:
+        with global_seed(0), self() as env:
+            return Spaces.of(env, self.frame_stack)

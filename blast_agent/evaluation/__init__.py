@@ -1,0 +1,1 @@
+"""Episodes, normalised returns and the forgetting measures."""

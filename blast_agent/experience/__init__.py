@@ -1,0 +1,1 @@
+"""Where transitions come from, and a view of the agent that made them."""

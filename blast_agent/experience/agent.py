@@ -1,0 +1,84 @@
+"""What heuristics and evaluation see of an agent, whichever library trained it."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from blast_agent.spaces import Spaces
+from blast_agent.transitions import Array, Observations, length, rows_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+_ROWS_PER_PASS = 1024  # small enough for a layer's activations to stay in cache
+
+
+@dataclass(frozen=True)
+class Critic:
+    """`network` maps inputs, joined to a continuous action if there is one, to values.
+
+    Its output is (N, outputs) for continuous actions and (N, [outputs,] actions) for discrete
+    ones; several outputs are quantiles, whose mean is the value.
+    """
+
+    network: "nn.Module"
+    inputs: Callable[[Observations], Any]
+
+
+@dataclass(frozen=True)
+class Agent:
+    """Takes and returns observations and actions in the environment's own units."""
+
+    spaces: Spaces
+    actor: Callable[[Observations, bool], Array]
+    critic: Critic | None = None
+
+    def act(self, observations: Observations, deterministic: bool = True) -> Array:
+        """(N, ...) actions for a batch of observations."""
+        actions = [
+            self.actor(rows_of(observations, slice(start, start + _ROWS_PER_PASS)), deterministic)
+            for start in range(0, length(observations), _ROWS_PER_PASS)
+        ]
+        return np.concatenate(actions).astype(self.spaces.action_dtype)
+
+    def predict(self, observations: Observations, state: Any = None) -> tuple[Array, None]:
+        return self.act(observations), None
+
+    def q_values(self, observations: Observations, actions: Array) -> Array:
+        """(N, K) values of the K `actions` (N, K, ...) in each of N states."""
+        import torch
+
+        per_pass = max(1, _ROWS_PER_PASS // actions.shape[1])
+        passes = (slice(start, start + per_pass) for start in range(0, len(actions), per_pass))
+        with torch.inference_mode():
+            values = [self._values(rows_of(observations, rows), actions[rows]) for rows in passes]
+            return torch.cat(values).cpu().numpy()
+
+    def _values(self, observations: Observations, actions: Array) -> "Tensor":
+        import torch
+
+        assert self.critic is not None
+        network, inputs = self.critic.network, self.critic.inputs(observations)
+        device = next(network.parameters()).device
+        count, choices = actions.shape[:2]
+        values: Tensor
+        if self.spaces.discrete:
+            values = network(inputs).view(count, -1, self.spaces.action_count).mean(1)
+            return values.gather(1, torch.tensor(actions, device=device))
+        encoded = torch.as_tensor(self.spaces.encode_actions(actions), device=device)
+        values = network(torch.cat([inputs.repeat_interleave(choices, 0), encoded], 1))
+        return values.mean(1).view(count, choices)
+
+    def with_critic_weights(self, change: Callable[[Array], Array]) -> Self:
+        """A copy in which each of the critic's parameter arrays has gone through `change`."""
+        assert self.critic is not None
+        network = copy.deepcopy(self.critic.network)
+        for parameter in network.parameters():
+            parameter.data = parameter.new_tensor(change(parameter.detach().cpu().numpy()))
+        return replace(self, critic=replace(self.critic, network=network))
+
+
+AgentSource = Callable[[Spaces, str], Agent]  # builds an agent on a device, inside a worker

@@ -1,0 +1,77 @@
+"""The local buffer: steps of side-by-side environments, taken down as they happen."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blast_agent.spaces import Spaces
+from blast_agent.transitions import Array, Transitions, each, flat_columns, nested_columns, rows_of
+
+
+def unrolled(columns: Mapping[str, Any], position: int, full: bool) -> dict[str, Any]:
+    """Ring buffers of (steps, environments, ...) as rows, one environment after another."""
+
+    def rows(ring: Array) -> Array:
+        ordered = np.roll(ring, -position, axis=0) if full else ring[:position]
+        return ordered.swapaxes(0, 1).reshape(-1, *ring.shape[2:])
+
+    return dict(each(rows, columns))
+
+
+def finite_rows(columns: Mapping[str, Any]) -> Array:
+    checks = [
+        np.isfinite(a).all(axis=tuple(range(1, a.ndim))) for a in flat_columns(columns).values()
+    ]
+    return np.asarray(np.logical_and.reduce(checks))
+
+
+class Recorder:
+    """Holds the last `capacity` rows, as a replay buffer of that size would."""
+
+    def __init__(self, spaces: Spaces, env_count: int, capacity: int, from_reset: bool):
+        self._length = max(capacity // env_count, 1)
+        self._from_reset = from_reset
+        self._count = 0
+        self.not_finite = 0
+
+        def ring(shape: tuple[int, ...], dtype: str) -> Array:
+            return np.zeros((self._length, env_count, *shape), dtype)  # paged in as it fills
+
+        def observations() -> Any:
+            rings = {part.key: ring(part.shape, part.dtype) for part in spaces.parts}
+            return rings if spaces.keyed else rings[None]
+
+        self._rings = flat_columns(
+            {
+                "observations": observations(),
+                "next_observations": observations(),
+                "actions": ring(spaces.action_shape, spaces.action_dtype),
+                "rewards": ring((), "float32"),
+                **{flag: ring((), "bool") for flag in ("terminals", "timeouts", "valid")},
+            }
+        )
+
+    def add(self, **step: Any) -> None:
+        """One value of each column for each environment; rows that are not `valid` are left out."""
+        for name, values in flat_columns(step).items():
+            self._rings[name][self._count % self._length] = values
+        self._count += 1
+
+    def transitions(self) -> Transitions:
+        wrapped = self._count > self._length
+        position = self._count % self._length if wrapped else self._count
+        columns = nested_columns(unrolled(self._rings, position, wrapped))
+        valid, finite = columns.pop("valid"), finite_rows(columns)
+        self.not_finite = int((valid & ~finite).sum())
+        valid &= finite
+        ended = columns["terminals"] | columns["timeouts"]
+        fragments = ~np.roll(valid | ended, 1)
+        firsts = slice(None, None, max(min(self._count, self._length), 1))
+        fragments[firsts] = wrapped or not self._from_reset
+        # An environment's last row must end its episode even when nothing marks it so.
+        breaks = ~np.roll(valid, 1)
+        breaks[firsts] = True
+        return Transitions.from_steps(
+            **rows_of(columns, valid), breaks=breaks[valid], fragment_starts=fragments[valid]
+        )

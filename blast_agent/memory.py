@@ -1,0 +1,248 @@
+"""Memory: the public face of a run folder."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from blast_agent.errors import BlastError, FolderBusyError, unknown
+from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.pipeline import retraining, tuner
+from blast_agent.pipeline.boundaries import absorb, admit
+from blast_agent.pipeline.candidates import train
+from blast_agent.pipeline.environments import TaskEnvFactory
+from blast_agent.pipeline.intake import gather
+from blast_agent.pipeline.owner import default_workers, owner_of
+from blast_agent.reporting.summary import Summary, summarise
+from blast_agent.schema import given
+from blast_agent.seeds import derive
+from blast_agent.selection.methods import find_pruner
+from blast_agent.settings import RECIPES, Settings
+from blast_agent.store.records import PolicyRecord, TaskRecord
+from blast_agent.transitions import Transitions
+from blast_agent.tuning.workers import Listener
+
+DEFAULT_ROLLOUT_STEPS = 50_000
+_CONSOLIDATION_ONLY = {
+    "prune",
+    "keep",
+    "pool",
+    "heuristics",
+    "local_policy",
+    "eval_every",
+    "retrain",
+}
+
+
+class Memory:
+    """The tasks, global buffer and memory policy in `folder`.
+
+    `env_factory(task_params)` rebuilds the environments of tasks that another process recorded.
+    Every method first waits for consolidations that this process has under way.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], env_factory: TaskEnvFactory | None = None):
+        self._owner = owner_of(folder)
+        self._folder = self._owner.folder
+        if env_factory:
+            self._owner.environments.factory = env_factory
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def problems(self) -> list[str]:
+        """Failures of this process's background work."""
+        return list(self._owner.problems)
+
+    def on_progress(self, listener: Listener) -> None:
+        """`listener(stage, done, total)` is called from other threads as work proceeds."""
+        self._owner.listener = listener
+
+    @property
+    def tasks(self) -> list[TaskRecord]:
+        self._owner.recording.wait()
+        with self._folder.read() as catalog:
+            return catalog.tasks
+
+    def status(self) -> Summary:
+        self._owner.recording.wait()
+        with self._folder.read() as catalog:
+            return summarise(catalog)
+
+    def transitions(self, task: str | None = None) -> Transitions:
+        """The global buffer in task order, or one task's part of it."""
+        self._owner.recording.wait()
+        with self._folder.read() as catalog:
+            tasks = catalog.tasks
+            parts = [catalog.kept_rows(t) for t in tasks if task in (None, t.name)]
+        if not tasks:
+            raise BlastError(f"{self.path} holds no task yet")
+        if not parts:
+            raise BlastError(unknown("task", task, [t.name for t in tasks]))
+        return Transitions.concatenate(parts)
+
+    def add(
+        self,
+        data: Any = None,
+        *,
+        name: str,
+        env: Any = None,
+        agent: Any = None,
+        vec_normalize: str | os.PathLike[str] | None = None,
+        rollout_steps: int = DEFAULT_ROLLOUT_STEPS,
+        task_params: Mapping[str, Any] | None = None,
+        reference: float | None = None,
+        trust_pickle: bool = False,
+        **settings: Any,
+    ) -> TaskRecord:
+        """Consolidate `data`, or without it a rollout of `agent` in `env`. A known name extends."""
+        owner = self._owner
+        owner.recording.wait()
+        # A new folder appears only with its first task, so that bad input leaves nothing behind.
+        with owner.writing() if self._folder.exists() else nullcontext():
+            task = {"name": name, "params": task_params, "reference": reference}
+            job = gather(
+                owner, task, data, env, agent, vec_normalize, rollout_steps, trust_pickle, settings
+            )
+            admit(owner, job.task, job.spaces)
+            record = absorb(owner, job)
+        owner.boundaries += 1
+        if job.make_env:
+            owner.environments[name] = job.make_env
+        return record
+
+    def _prepare(self, options: Mapping[str, Any]) -> Settings:
+        """The folder's settings with `options` on top; also rebuilds the tasks' environments."""
+        options = given(dict(options))
+        if misplaced := sorted(options.keys() & _CONSOLIDATION_ONLY):
+            raise BlastError(f"{misplaced[0]} is set when a task is consolidated, not afterwards")
+        self._owner.recording.wait()
+        with self._folder.read() as catalog:
+            settings, tasks = catalog.settings, catalog.tasks
+        if not tasks:
+            raise BlastError(f"{self.path} holds no task yet")
+        if "recipe" in options:  # a recipe asked for by name is taken whole
+            settings = Settings(
+                seed=settings.seed, workers=settings.workers, retrain=settings.retrain
+            )
+        settings = settings.updated(**options)
+        self._owner.rebuild_environments()
+        return settings
+
+    def retrain(
+        self, *, force: bool = False, pruner: Any = None, **settings: Any
+    ) -> retraining.Retrained:
+        """Train a policy from scratch. It is promoted if it is the best to cover every task."""
+        resolved = self._prepare(settings)
+        if pruner is None and settings.get("recipe"):
+            pruner = RECIPES[resolved.recipe].get("pruner")
+        if pruner is not None:
+            pruner, function = find_pruner(pruner)
+            self._owner.pruners[pruner] = function
+        return retraining.retrain(self._owner, resolved, pruner=pruner, force=force)
+
+    def tune(self, trials: int | None = None, **settings: Any) -> tuner.Tuned:
+        """Search for a better λ. One that wins reselects the global buffer and gives a new policy."""
+        resolved, owner = self._prepare({"trials": trials, **settings}), self._owner
+        if not resolved.trials:
+            raise BlastError("trials: give at least 1")
+        with owner.writing():
+            with self._folder.read() as catalog:
+                if reason := tuner.obstacle(retraining.read_problem(owner, catalog, resolved)):
+                    raise BlastError(f"cannot tune λ: {reason}")
+            owner.improving.wait()
+            retraining.ensure_policy(owner, resolved)
+            return tuner.tune(owner, resolved, parallel=resolved.workers or default_workers())
+
+    def _stored(self, policy_id: int | None) -> tuple[PolicyRecord, MemoryPolicy]:
+        self._owner.recording.wait()
+        with self._folder.read() as catalog:
+            policies = {policy.id: policy for policy in catalog.policies}
+            if not policies:
+                raise BlastError(f"{self.path} has no memory policy yet: retrain makes one")
+            record = policies.get(max(policies) if policy_id is None else policy_id)
+            if record is None:
+                raise BlastError(
+                    f"there is no policy {policy_id}; the ids run from 1 to {max(policies)}"
+                )
+            return record, retraining.load_policy(catalog, record)
+
+    def policy(self, id: int | None = None) -> MemoryPolicy:
+        """A policy that covers every task, trained now if need be; or the one with this `id`."""
+        if id is not None:
+            return self._stored(id)[1]
+        while True:
+            self._owner.recording.wait()
+            with self._folder.read() as catalog:
+                if current := catalog.current:
+                    return retraining.load_policy(catalog, current)
+            settings = self._prepare({})
+            if settings.retrain == "never":
+                raise BlastError(
+                    "no policy covers every task, and retrain is 'never': call retrain()"
+                )
+            try:
+                retraining.ensure_policy(self._owner, settings)
+            except FolderBusyError:  # the caller still gets a policy, though the folder does not
+                with self._folder.read() as catalog:
+                    problem = retraining.read_problem(self._owner, catalog, settings)
+                return self._owner.trainers(1).run(train, problem, None).policy
+
+    def evaluate(
+        self, policy: int | None = None, *, episodes: int | None = None, seed: int | None = None
+    ) -> Summary:
+        """`status()`, with the promoted or the given policy played on new episodes."""
+        record, loaded = self._stored(policy)
+        settings = self._prepare({"episodes": episodes, "seed": seed})
+        environments = self._owner.environments.of(self.tasks)
+        if not environments:
+            raise BlastError(
+                "no task has an environment to play in: pass env_factory or --env-factory"
+            )
+        workers, count = self._owner.trainers(settings.workers), settings.training.episodes
+        returns = retraining.measure(
+            workers, loaded, environments, count, derive(settings.seed, "eval")
+        )
+        with self._folder.read() as catalog:
+            return summarise(catalog, record, returns)
+
+    def compact(self) -> None:
+        """Drop the pools' unselected rows for good. λ can then no longer change those tasks."""
+        self.tasks  # noqa: B018 - refuses a folder that is not a memory
+        with self._owner.writing():
+            self._owner.wait()
+            with self._folder.write() as catalog:
+                for task in catalog.tasks:
+                    rows = catalog.kept_rows(task)
+                    changes = {
+                        "pool": catalog.save_pool(rows),
+                        "pool_rows": len(rows),
+                        "frozen": True,
+                    }
+                    catalog.put_task(task.model_copy(update=changes), np.arange(len(rows)))
+            self._folder.sweep()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for background work. False if some is left after `timeout` seconds."""
+        return self._owner.wait(timeout)
+
+    def close(self, timeout: float = 0) -> None:
+        """Finish consolidating, give retraining and tuning `timeout` seconds, then end the workers."""
+        self._owner.deadline = time.monotonic() + timeout
+        try:
+            self._owner.wait(timeout if math.isfinite(timeout) else None)
+        finally:
+            self._owner.close()

@@ -1,0 +1,1 @@
+"""Offline learners and the memory policy that they produce."""

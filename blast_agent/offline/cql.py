@@ -1,0 +1,110 @@
+"""d3rlpy's CQL, with a loss term that also clones the local policy's action."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from d3rlpy.algos import CQLConfig, DiscreteCQLConfig
+from d3rlpy.algos.qlearning.torch.cql_impl import CQLImpl, DiscreteCQLImpl
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from blast_agent.offline.batches import AnchoredBatch
+from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders
+from blast_agent.precision import hidden_dtype
+from blast_agent.settings import Recipe
+from blast_agent.spaces import Spaces
+
+# d3rlpy's defaults for these suit runs a hundred times longer than the anchored recipe's.
+_ANCHORED = {"initial_temperature": 0.01, "critic_learning_rate": 1e-3, "tau": 0.05}
+_DISCRETE_TARGET_INTERVAL = 50
+
+
+class AnchoredCQL(CQLImpl):  # type: ignore[misc]
+    anchor: float
+
+    @property
+    def actor(self) -> nn.Module:
+        return self._modules.policy  # type: ignore[no-any-return]
+
+    @property
+    def actor_optimizer(self) -> torch.optim.Optimizer:
+        return self.policy_optim  # type: ignore[no-any-return]
+
+    def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
+        return _squared_error(self.actor(inputs).squashed_mu, anchors).mean()
+
+    def compute_actor_loss(self, batch: AnchoredBatch, action: Any) -> Any:
+        # The actor's step needs no gradient for the critics' weights.
+        self._modules.q_funcs.requires_grad_(False)
+        losses = super().compute_actor_loss(batch, action)
+        self._modules.q_funcs.requires_grad_(True)
+        if not self.anchor:
+            return losses
+        # As in TD3+BC, dividing by the size of Q makes one anchor weight suit every reward scale.
+        size = losses.actor_loss.detach().abs().clamp(min=1)
+        cloning = _squared_error(action.squashed_mu, batch.anchors) @ batch.anchor_weights
+        return replace(losses, actor_loss=losses.actor_loss / size + self.anchor * cloning)
+
+
+def _squared_error(actions: Tensor, anchors: Tensor) -> Tensor:
+    return (actions - anchors).square().sum(1)
+
+
+class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
+    """The Q-values are also the policy, so the anchor treats them as logits."""
+
+    anchor: float
+
+    @property
+    def actor(self) -> nn.Module:
+        return self._modules.q_funcs[0]  # type: ignore[no-any-return]
+
+    @property
+    def actor_optimizer(self) -> torch.optim.Optimizer:
+        return self.q_function_optim  # type: ignore[no-any-return]
+
+    def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
+        return cross_entropy(self.actor(inputs).q_value, anchors)
+
+    def compute_loss(self, batch: AnchoredBatch, q_tpn: Tensor) -> Any:
+        losses = super().compute_loss(batch, q_tpn)
+        if not self.anchor:
+            return losses
+        values = self.actor(batch.observations).q_value
+        cloning = cross_entropy(values, batch.anchors, reduction="none") @ batch.anchor_weights
+        size = values.detach().abs().mean().clamp(min=1)
+        return replace(losses, loss=losses.loss / size + self.anchor * cloning)
+
+
+def create_cql(
+    input_size: int, spaces: Spaces, recipe: Recipe, device: torch.device
+) -> AnchoredCQL | AnchoredDiscreteCQL:
+    encoders = MixedPrecisionEncoders(recipe.hidden, hidden_dtype(recipe.precision, device))
+    config: Any
+    if spaces.discrete:
+        config = DiscreteCQLConfig(
+            learning_rate=recipe.actor_learning_rate,
+            encoder_factory=encoders,
+            optim_factory=FusedAdam(),
+            target_update_interval=_DISCRETE_TARGET_INTERVAL,
+        )
+    else:
+        config = CQLConfig(
+            actor_learning_rate=recipe.actor_learning_rate,
+            alpha_learning_rate=0.0,  # no Lagrange tuning, as in d3rlpy's reproduction of CQL
+            n_action_samples=recipe.action_samples,
+            actor_encoder_factory=encoders,
+            critic_encoder_factory=encoders,
+            actor_optim_factory=FusedAdam(),
+            critic_optim_factory=FusedAdam(),
+            **_ANCHORED if recipe.anchor else {},
+        )
+    algorithm = config.create(device=f"{device.type}:{device.index or 0}")
+    algorithm.create_impl((input_size,), spaces.action_size)
+    # d3rlpy names the class of its implementation inside a long constructor; ours adds no state
+    # but the anchor, so the finished object is adopted instead of being built a second way.
+    learner: AnchoredCQL | AnchoredDiscreteCQL = algorithm.impl
+    learner.__class__ = AnchoredDiscreteCQL if spaces.discrete else AnchoredCQL
+    learner.anchor = recipe.anchor
+    return learner

@@ -1,0 +1,52 @@
+"""Encoders and optimizers for d3rlpy's factories."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from d3rlpy.models import EncoderFactory
+from d3rlpy.optimizers import OptimizerFactory
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+
+class Encoder(nn.Module):
+    """A ReLU perceptron. Its input layer and the head after it stay in fp32."""
+
+    def __init__(self, sizes: Iterable[int], dtype: torch.dtype):
+        super().__init__()
+        self.linears = [nn.Linear(before, after) for before, after in pairwise(sizes)]
+        self.layers = nn.ModuleList(self.linears)
+        self._dtype = dtype
+
+    def forward(self, inputs: Tensor, actions: Tensor | None = None) -> Tensor:
+        x: Tensor = self.linears[0](inputs if actions is None else torch.cat([inputs, actions], 1))
+        x = x.to(self._dtype).relu_()
+        for layer in self.linears[1:]:
+            x = linear(x, layer.weight.to(self._dtype), layer.bias.to(self._dtype)).relu_()
+        return x.float()
+
+
+@dataclass
+class MixedPrecisionEncoders(EncoderFactory):  # type: ignore[misc]
+    hidden: tuple[int, ...]
+    dtype: torch.dtype
+
+    def create(self, observation_shape: Any) -> Any:
+        return Encoder([observation_shape[0], *self.hidden], self.dtype)
+
+    def create_with_action(
+        self, observation_shape: Any, action_size: int, discrete_action: bool = False
+    ) -> Any:
+        return Encoder([observation_shape[0] + action_size, *self.hidden], self.dtype)
+
+
+@dataclass
+class FusedAdam(OptimizerFactory):  # type: ignore[misc]
+    def create_optimizer(
+        self, named_modules: Iterable[tuple[str, nn.Module]], lr: float
+    ) -> torch.optim.Optimizer:
+        parameters = [p for _, module in named_modules for p in module.parameters(recurse=False)]
+        return torch.optim.Adam(parameters, lr=lr, fused=True)

@@ -1,0 +1,1 @@
+"""The stream runner and its learner."""

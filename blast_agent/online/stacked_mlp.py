@@ -1,0 +1,77 @@
+"""ReLU networks of one shape, run as one batch and differentiated by hand.
+
+At SAC's sizes autograd's bookkeeping costs as much as the matrix products.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class StackedMlp:
+    """A view of `count` networks whose parameters stay the modules' own.
+
+    `layers[i]` lists the `Linear` modules at depth i; their outputs, side by side, are shared
+    evenly among the networks. The first and last layers run in fp32 whatever `dtype` is: bf16
+    resolves neither observations nor large Q-values.
+    """
+
+    def __init__(self, layers: Sequence[Sequence[nn.Linear]], count: int, dtype: torch.dtype):
+        groups = [
+            [getattr(m, name) for m in layer] for layer in layers for name in ("weight", "bias")
+        ]
+        self.flat = torch.cat([p.detach().reshape(-1) for group in groups for p in group])
+        flat_grad = torch.zeros_like(self.flat)
+        values, grads, end = [], [], 0
+        for group in groups:
+            start = end
+            for parameter in group:
+                span = slice(end, end := end + parameter.numel())
+                parameter.data = self.flat[span].view_as(parameter)
+                parameter.grad = flat_grad[span].view_as(parameter)
+            shape = (count, -1, group[0].shape[1]) if group[0].ndim == 2 else (count, 1, -1)
+            values.append(self.flat[start:end].view(shape))
+            grads.append(flat_grad[start:end].view(shape))
+        self._count = count
+        self._weights, self._biases = values[::2], values[1::2]
+        self._weight_grads, self._bias_grads = grads[::2], grads[1::2]
+        self._dtypes = [
+            dtype if 0 < i < len(layers) - 1 else torch.float32 for i in range(len(layers))
+        ]
+        self._tape: list[tuple[Tensor, Tensor]] = []
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """(rows, in) -> (count, rows, out)."""
+        self._tape = []
+        x = inputs.expand(self._count, -1, -1)
+        for weight, bias, dtype in zip(self._weights, self._biases, self._dtypes, strict=True):
+            x = x.relu_().to(dtype) if self._tape else x
+            weight = weight.to(dtype)
+            self._tape.append((x, weight))
+            x = torch.baddbmm(bias.to(dtype), x, weight.mT)
+        return x
+
+    def backward(self, grad: Tensor) -> None:
+        """Set the parameters' `.grad` from the gradient of the last forward's leading rows."""
+        for depth in reversed(range(len(self._tape))):
+            x = self._tape[depth][0][:, : grad.shape[1]]
+            # The CPU kernels are much faster with the thin matrix on the left.
+            thin_input = x.shape[2] < grad.shape[2]
+            product = torch.bmm(x.mT, grad).mT if thin_input else torch.bmm(grad.mT, x)
+            self._weight_grads[depth].copy_(product)
+            self._bias_grads[depth].copy_(grad.sum(1, keepdim=True))
+            if depth:
+                grad = self._through(depth, grad)
+
+    def input_gradient(self, grad: Tensor, first_column: int) -> Tensor:
+        """Gradient of the last forward's inputs from `first_column` on, summed over networks."""
+        for depth in reversed(range(1, len(self._tape))):
+            grad = self._through(depth, grad)
+        return torch.bmm(self._weights[0][:, :, first_column:].mT, grad.mT).sum(0).T
+
+    def _through(self, depth: int, grad: Tensor) -> Tensor:
+        x, weight = self._tape[depth]
+        grad = grad * weight if weight.shape[1] == 1 else torch.bmm(grad, weight)
+        masked: Tensor = torch.ops.aten.threshold_backward(grad, x[:, : grad.shape[1]], 0)
+        return masked.to(self._dtypes[depth - 1])

@@ -1,0 +1,1 @@
+"""Consolidation, retraining and tuning on one run folder."""

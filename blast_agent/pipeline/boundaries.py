@@ -1,0 +1,125 @@
+"""What the owner does with a task's experience and with snapshots of the live learner."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from blast_agent.envs.description import EnvFactory
+from blast_agent.errors import BlastError
+from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.experience.agent import AgentSource
+from blast_agent.pipeline.consolidation import Experience, consolidate
+from blast_agent.pipeline.owner import Owner, default_workers
+from blast_agent.pipeline.retraining import ensure_policy, policy_point
+from blast_agent.pipeline.tuner import tune
+from blast_agent.seeds import derive
+from blast_agent.selection.methods import BUILT_IN
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
+from blast_agent.spaces import Spaces
+from blast_agent.store.records import Measurement, Returns, Task, TaskRecord
+
+
+def admit(owner: Owner, task: Task, spaces: Spaces) -> None:
+    """Refuse a task that does not fit the folder, before any work goes into it."""
+    if not owner.folder.exists():
+        return
+    with owner.folder.read() as catalog:
+        tasks = catalog.tasks
+        if tasks:
+            catalog.spaces.require(spaces, f"task {task.name!r}")
+    for known in (t for t in tasks if t.name == task.name):
+        for old, new in ((known.env, task.env), (known.params, task.params)):
+            if None not in (old, new) and old != new:
+                raise BlastError(f"task {task.name!r} is already ({old}), not ({new}): rename one")
+
+
+def absorb(owner: Owner, job: Experience, step: int | None = None) -> TaskRecord:
+    """Consolidate and commit. Without a `step`, the rows themselves advance the folder's clock."""
+    weights, earlier, name = Weights(), None, job.task.name
+    if owner.folder.exists():
+        with owner.folder.read() as catalog:
+            weights = catalog.weights
+            earlier = next(((t, catalog.pool(t)) for t in catalog.tasks if t.name == name), None)
+    done = owner.recorder.run(consolidate, job, weights, earlier)
+
+    with owner.writing():
+        admit(owner, job.task, job.spaces)
+        with owner.folder.write() as catalog:
+            if earlier is None and any(task.name == name for task in catalog.tasks):
+                raise BlastError(f"another process has just added task {name!r}")
+            if step is None:
+                step = owner.clock = owner.clock + done.new_rows
+            if catalog.get("settings") is None:
+                catalog.set("settings", job.settings)
+            record = TaskRecord(**done.record, pool=catalog.save_pool(done.pool))
+            catalog.put_task(record, done.kept)
+            catalog.set("spaces", job.spaces)
+            catalog.set("steps", step)
+            tasks = catalog.tasks
+            undrawn = [] if earlier else [m for m in catalog.measurements if m.current_task == name]
+        owner.folder.sweep()
+        owner.pruners[job.methods.pruner_name] = job.methods.pruner
+        owner.dashboard.buffer(step, tasks)
+        owner.dashboard.scores(step, name, done.pool.scores)
+        for point in undrawn:
+            owner.dashboard.measurement(point, tasks, only=name)
+    return record
+
+
+def absorb_or_salvage(owner: Owner, job: Experience, step: int) -> None:
+    """In the background nobody can try again, so rows are saved without whatever part failed."""
+    unmeasured = replace(job, make_env=None)
+    attempts = [
+        (job, "with the built-in heuristics and pruner"),
+        (replace(job, methods=BUILT_IN), "without its environment"),
+        (replace(unmeasured, methods=BUILT_IN), "without its agent"),
+    ]
+    for attempt, next_way in attempts:
+        try:
+            absorb(owner, attempt, step)
+            return
+        except Exception as error:
+            owner.report(f"consolidating {job.task.name!r} failed; trying again {next_way}", error)
+    absorb(owner, replace(job, methods=BUILT_IN, agent=None, make_env=None), step)
+
+
+def play_agent(
+    source: AgentSource,
+    spaces: Spaces,
+    environments: Mapping[str, EnvFactory],
+    episodes: int,
+    seed: int,
+) -> dict[str, Returns]:
+    agent = source(spaces, "cpu")
+    return {
+        name: Returns.of(episode_returns(agent, make_env, episodes, derive(seed, name)))
+        for name, make_env in environments.items()
+    }
+
+
+def record_live(owner: Owner, step: int, task: str, returns: dict[str, Returns]) -> None:
+    point = Measurement(source="live_learner", step=step, current_task=task, returns=returns)
+    with owner.folder.write() as catalog:
+        catalog.append(point)
+        tasks, policy = catalog.tasks, catalog.promoted
+        owner.dashboard.measurement(point, tasks)
+        if policy:  # unchanged since its promotion, but a curve needs points
+            owner.dashboard.measurement(policy_point(policy, step), tasks)
+
+
+def improve(owner: Owner, settings: Settings, boundary: int) -> None:
+    """Retrain and tune in the background, unless a later boundary is about to do so."""
+    if settings.retrain != "boundary":
+        return
+
+    def refresh() -> None:
+        if owner.boundaries == boundary:
+            ensure_policy(owner, settings)
+
+    def search() -> None:
+        if owner.boundaries == boundary:
+            tune(owner, settings, parallel=settings.workers or max(default_workers() - 1, 1))
+
+    owner.improving.submit("retraining", refresh)
+    if settings.trials:
+        owner.improving.submit("tuning", search)

@@ -1,0 +1,94 @@
+"""Select, train, evaluate: the one path that `retrain` and a tuning trial both take in a worker."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from blast_agent.envs.description import EnvFactory
+from blast_agent.errors import DivergedError
+from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.evaluation.retention import forgetting_loss, normalised
+from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.pipeline.consolidation import selection_rng
+from blast_agent.seeds import derive, global_seed
+from blast_agent.selection.pruners import Pruner, select
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Recipe
+from blast_agent.spaces import Spaces
+from blast_agent.store.records import Returns, TaskRecord
+from blast_agent.transitions import Array, Transitions
+from blast_agent.tuning.workers import report_progress
+
+CHOOSING_EPISODES = 10  # on each task, for a trial or a checkpoint
+
+
+@dataclass(frozen=True)
+class TaskRows:
+    record: TaskRecord
+    pool: Transitions
+    kept: Array
+    pruner: Pruner | None  # None when the kept rows must stay as they are
+
+    def selected(self, weights: Weights | None) -> Array:
+        if weights is None or self.pruner is None:
+            return self.kept
+        rng = selection_rng(self.record.seed, self.record.name)
+        return select(self.pool.scores, weights, self.pruner, self.record.rows_kept, rng)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a worker needs to know of a memory."""
+
+    spaces: Spaces
+    tasks: list[TaskRows]
+    environments: Mapping[str, EnvFactory]
+    recipe: Recipe
+    seed: int
+
+    @property
+    def records(self) -> list[TaskRecord]:
+        return [task.record for task in self.tasks]
+
+    def loss(self, policy: MemoryPolicy, purpose: str) -> float:
+        """χ_T on episodes that are used for `purpose` alone; 1 if nothing can be measured."""
+        returns = {
+            name: play(policy, name, make_env, CHOOSING_EPISODES, derive(self.seed, purpose))
+            for name, make_env in self.environments.items()
+        }
+        loss = forgetting_loss(normalised(returns, self.records))
+        return 1.0 if loss is None else loss
+
+
+@dataclass(frozen=True)
+class Candidate:
+    policy: MemoryPolicy
+    kept: dict[str, Array]
+
+
+def play(
+    policy: MemoryPolicy, task: str, make_env: EnvFactory, episodes: int, seed: int
+) -> Returns:
+    return Returns.of(
+        episode_returns(policy.for_task(task), make_env, episodes, derive(seed, task))
+    )
+
+
+def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Candidate:
+    """From scratch, on the rows that `weights` select, or on those already kept."""
+    from blast_agent.offline.training import Training
+
+    with global_seed(derive(problem.seed, "train")):
+        kept = {task.record.name: task.selected(weights) for task in problem.tasks}
+        rows = {task.record.name: task.pool[kept[task.record.name]] for task in problem.tasks}
+        training = Training(rows, problem.spaces, problem.recipe)
+        policies = list(training.checkpoints(report_progress if shown else lambda *_: None))
+    if len(policies) > 1:
+        policies = [min(reversed(policies), key=lambda policy: problem.loss(policy, "checkpoint"))]
+    return Candidate(policies[0], kept)
+
+
+def trial(problem: Problem, weights: Weights) -> float:
+    try:
+        return problem.loss(train(problem, weights, shown=False).policy, "trial")
+    except DivergedError:
+        return 1.0

@@ -1,0 +1,176 @@
+"""A worker's job at a boundary: measure the local policy, then label, score and prune its rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.errors import BlastError, DivergedError, explained
+from blast_agent.evaluation.episodes import Policy, RandomPolicy, episode_returns
+from blast_agent.experience.agent import Agent, AgentSource
+from blast_agent.experience.rollouts import roll_out
+from blast_agent.seeds import derive, generator, global_seed
+from blast_agent.selection.methods import Methods
+from blast_agent.selection.pruners import select
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
+from blast_agent.spaces import Spaces
+from blast_agent.store.records import Returns, Task, TaskRecord
+from blast_agent.transitions import Array, Transitions
+from blast_agent.tuning.workers import report_progress
+
+BEST_EPISODES_SHARE = 0.2  # of a dataset's rows, when it comes without an agent
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What a task leaves behind: its local buffer, its local policy, or both."""
+
+    task: Task
+    spaces: Spaces
+    settings: Settings
+    methods: Methods
+    rows: Transitions | None
+    agent: AgentSource | None
+    make_env: EnvSnapshot | None
+    rollout_steps: int = 0  # with an agent and an environment, generate the rows instead
+
+
+@dataclass(frozen=True)
+class Consolidated:
+    pool: Transitions
+    kept: Array
+    record: dict[str, Any]  # a `TaskRecord`, but for the file that its pool has yet to get
+    new_rows: int
+
+
+def best_episodes(rows: Transitions) -> tuple[Array, Returns | None]:
+    """A mask of the best whole episodes' rows, and their returns; every row if none is whole."""
+    whole = np.isfinite(rows.episode_returns)
+    if not whole.any():
+        return np.ones(len(rows), bool), None
+    cut = np.quantile(rows.episode_returns[whole], 1 - BEST_EPISODES_SHARE, method="lower")
+    best = rows.episode_returns >= cut
+    firsts = np.unique(rows.episodes[best], return_index=True)[1]
+    return best, Returns.of(rows.episode_returns[best][firsts].tolist())
+
+
+def _fit_agent(rows: Transitions, job: Experience, anchored: Array | None = None) -> Agent:
+    """CQL stands in for an agent that is not at hand, or for the Q-function that one lacks."""
+    from blast_agent.offline.training import Training
+
+    recipe = job.settings.training.model_copy(update={"context": "none", "algo": "cql"})
+    with global_seed(derive(job.settings.seed, "fit", job.task.name)):
+        training = Training({job.task.name: rows}, job.spaces, recipe, anchored)
+        list(training.checkpoints(report_progress))
+    return training.agent()
+
+
+def _labelled(rows: Transitions, agent: Agent) -> Transitions:
+    try:
+        actions = agent.act(rows.observations)
+    except ValueError as error:  # torch's distributions refuse NaN
+        raise DivergedError(f"the agent has diverged or does not fit: {error}") from error
+    if not np.isfinite(actions).all():
+        raise DivergedError("the agent has diverged: its actions are not finite")
+    return replace(rows, local_actions=actions)
+
+
+def _scored(rows: Transitions, agent: Agent, job: Experience) -> Transitions:
+    scores = {}
+    for done, (name, heuristic) in enumerate(job.methods.heuristics.items()):
+        report_progress("scoring", done, len(job.methods.heuristics))
+        with explained(f"heuristic {name} failed"):
+            rng = generator(job.settings.seed, "score", job.task.name)
+            scores[name] = np.asarray(heuristic(rows, agent, rng), np.float32)
+        if scores[name].shape != (len(rows),):
+            raise BlastError(
+                f"heuristic {name} gave shape {scores[name].shape}, not ({len(rows)},)"
+            )
+        if not np.isfinite(scores[name]).all():
+            raise DivergedError(f"heuristic {name} gave NaN or infinity: has the critic diverged?")
+    report_progress("scoring", len(scores), len(scores))
+    return replace(rows, scores=scores)
+
+
+def _measured(policy: Policy, job: Experience) -> Returns | None:
+    if job.make_env is None:
+        return None
+    seed = derive(job.settings.seed, "reference", job.task.name)
+    return Returns.of(episode_returns(policy, job.make_env, job.settings.training.episodes, seed))
+
+
+def _sample(rows: Transitions, count: int, rng: np.random.Generator) -> Transitions:
+    return rows[np.sort(rng.permutation(len(rows))[:count])]
+
+
+def selection_rng(seed: int, task: str) -> np.random.Generator:
+    """The same for every λ, so that trials differ by their weights and not by luck."""
+    return generator(seed, "select", task)
+
+
+def consolidate(
+    job: Experience, weights: Weights, earlier: tuple[TaskRecord, Transitions] | None
+) -> Consolidated:
+    """`earlier` is the task's current revision and pool, when `job` extends it."""
+    settings, name = job.settings, job.task.name
+    agent = job.agent(job.spaces, settings.device) if job.agent else None
+    rows = job.rows
+    if agent and job.make_env and job.rollout_steps:
+        seed = derive(settings.seed, "rollout", name, earlier[0].revision if earlier else 0)
+        with global_seed(seed), explained("the rollout failed"):
+            rows = roll_out(agent, job.make_env, job.rollout_steps, seed % 2**30)
+    if not rows:
+        raise BlastError(f"task {name!r} has no usable rows")
+
+    old, old_pool = earlier or (None, rows[:0])
+    seen = len(rows) + (old.rows_seen if old else 0)
+    size = min(round(settings.pool * settings.rows_to_keep(seen)), seen)
+    rng = generator(settings.seed, "pool", name, seen)
+    old_rows = _sample(old_pool, round(size * (1 - len(rows) / seen)), rng)
+    new_rows = _sample(rows, size - len(old_rows), rng)
+    episodes_before = old.episodes_seen if old else 0
+    new_rows = replace(new_rows, episodes=new_rows.episodes + episodes_before)
+    pool = Transitions.concatenate([old_rows, new_rows])
+
+    if agent:
+        _labelled(pool[:1], agent)  # names a diverged agent before its episodes fail
+        best, local = None, _measured(agent, job)
+    else:
+        best, local = best_episodes(rows)
+    if old and old.local_returns and local and old.local_returns.mean > local.mean:
+        # The earlier agent is gone, but its labels are not: they stay, and teach a stand-in.
+        agent, local = _fit_agent(old_pool, job), old.local_returns
+        pool = Transitions.concatenate(
+            [old_rows, _labelled(new_rows, agent)] if new_rows else [old_rows]
+        )
+    else:
+        agent = agent or _fit_agent(rows, job, best)
+        pool = _labelled(pool, agent)
+    if agent.critic is None:
+        agent = replace(agent, critic=_fit_agent(pool, job).critic)
+    with global_seed(settings.seed):
+        pool = _scored(pool, agent, job)
+        keep = min(settings.rows_to_keep(seen), len(pool))
+        rng = selection_rng(settings.seed, name)
+        kept = select(pool.scores, weights, job.methods.pruner, keep, rng)
+
+    random = old.random_returns if old else None
+    told = {
+        key: value if value is not None or not old else getattr(old, key) for key, value in job.task
+    }
+    record = told | {
+        "revision": old.revision + 1 if old else 1,
+        "rows_seen": seen,
+        "rows_kept": keep,
+        "pool_rows": len(pool),
+        "episodes_seen": episodes_before + int(rows.episodes.max()) + 1,
+        "heuristics": tuple(pool.scores),
+        "pruner": job.methods.pruner_name,
+        "seed": settings.seed,
+        "local_returns": local or (old.local_returns if old else None),
+        "random_returns": random
+        or _measured(RandomPolicy(job.spaces, generator(settings.seed, "random")), job),
+    }
+    return Consolidated(pool, kept, record, len(rows))

@@ -1,0 +1,85 @@
+"""Whatever `Memory.add` is given, checked and put into one form."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.errors import BlastError
+from blast_agent.experience.agent import AgentSource
+from blast_agent.experience.arrays import infer_spaces, to_transitions
+from blast_agent.experience.datasets import Dataset, read_dataset
+from blast_agent.experience.normalisation import Normalisation
+from blast_agent.experience.sb3_agents import AgentFile, AgentSnapshot
+from blast_agent.pipeline.consolidation import Experience
+from blast_agent.pipeline.environments import fitted, plan_task
+from blast_agent.pipeline.owner import Owner
+from blast_agent.selection.methods import resolve
+from blast_agent.spaces import Spaces
+
+MAX_ROLLOUT_STEPS = 10_000_000
+
+
+def _agent_source(agent: Any, statistics: str | os.PathLike[str] | None) -> AgentSource | None:
+    statistics = Path(statistics) if statistics else None
+    if agent is None:
+        return None
+    if isinstance(agent, str | os.PathLike):
+        return AgentFile.at(Path(agent).expanduser(), statistics)
+    if not hasattr(agent, "policy_class"):
+        raise BlastError(f"an agent is an SB3 model or its file, not a {type(agent).__name__}")
+    snapshot = AgentSnapshot.of(agent)
+    return (
+        replace(snapshot, normalisation=Normalisation.read(statistics)) if statistics else snapshot
+    )
+
+
+def _spaces(owner: Owner, env: EnvSnapshot | None, dataset: Dataset | None, agent: Any) -> Spaces:
+    """From the most trustworthy source at hand; the others must then agree with it."""
+    if owner.folder.exists():
+        with owner.folder.read() as catalog:
+            if catalog.tasks:
+                return catalog.spaces
+    if env:
+        return env.spaces()
+    assert dataset is not None
+    if hasattr(agent, "observation_space"):
+        return Spaces.of(agent)
+    return dataset.spaces or infer_spaces(dataset.columns)
+
+
+def gather(
+    owner: Owner,
+    task: Mapping[str, Any],
+    data: Any,
+    env: Any,
+    agent: Any,
+    statistics: str | os.PathLike[str] | None,
+    rollout_steps: int,
+    trust_pickle: bool,
+    options: Mapping[str, Any],
+) -> Experience:
+    settings, methods = resolve(options)
+    plan = plan_task(env=env, factory=owner.environments.factory, **task)
+    source = _agent_source(agent, statistics)
+    if data is None and not (source and plan.snapshot):
+        raise BlastError("give data, or an agent and an environment to roll it out in")
+    if not 1 <= rollout_steps <= MAX_ROLLOUT_STEPS:
+        raise BlastError(
+            f"rollout steps must be from 1 to {MAX_ROLLOUT_STEPS:,}, not {rollout_steps}"
+        )
+    dataset = None if data is None else read_dataset(data, trust_pickle)
+    spaces = _spaces(owner, plan.snapshot, dataset, agent)
+    if plan.snapshot:
+        environment: EnvSnapshot | None = fitted(plan.snapshot, spaces, plan.task.name)
+    else:
+        owner.rebuild_environments()
+        environment = owner.environments.get(plan.task.name)
+    if dataset is None:
+        return Experience(
+            plan.task, spaces, settings, methods, None, source, environment, rollout_steps
+        )
+    rows = to_transitions(dataset.columns, spaces, environment.time_limit if environment else None)
+    return Experience(plan.task, spaces, settings, methods, rows, source, environment)

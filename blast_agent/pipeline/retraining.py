@@ -1,0 +1,190 @@
+"""Training a memory policy, and deciding whether it replaces the promoted one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from blast_agent.envs.description import EnvFactory
+from blast_agent.errors import BlastError
+from blast_agent.evaluation.retention import PROMOTION_MARGIN, beats, normalised, regressions
+from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.pipeline.candidates import Candidate, Problem, TaskRows, play, train
+from blast_agent.pipeline.owner import Owner, log
+from blast_agent.reporting.summary import heuristic_names
+from blast_agent.seeds import derive
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
+from blast_agent.store.folder import Catalog
+from blast_agent.store.records import Measurement, PolicyRecord, Returns, TaskRecord, coverage_of
+from blast_agent.tuning.workers import Workers
+
+
+@dataclass(frozen=True)
+class Retrained:
+    policy: MemoryPolicy  # the candidate; its `id` is None unless it was promoted
+    returns: dict[str, Returns]
+    promoted: bool
+    reason: str
+    regressions: list[str] = field(default_factory=list)
+
+
+def load_policy(catalog: Catalog, record: PolicyRecord) -> MemoryPolicy:
+    arrays = catalog.load(record.file, f"policy {record.id}")
+    return MemoryPolicy(catalog.spaces, record.recipe.context, record.tasks, arrays, record.id)
+
+
+def read_problem(
+    owner: Owner, catalog: Catalog, settings: Settings, pruner: str | None = None
+) -> Problem:
+    """`pruner` replaces each task's own."""
+    records = catalog.tasks
+    if not records:
+        raise BlastError(f"{owner.folder.path} holds no task yet")
+    tasks = []
+    for record in records:
+        if pruner and not record.frozen:
+            record = record.model_copy(update={"pruner": pruner})
+        function = None if record.frozen else owner.pruners.get(record.pruner)
+        tasks.append(TaskRows(record, catalog.pool(record), catalog.kept(record), function))
+    environments = owner.environments.of(records)
+    return Problem(catalog.spaces, tasks, environments, settings.training, settings.seed)
+
+
+def measure(
+    workers: Workers,
+    policy: MemoryPolicy,
+    environments: Mapping[str, EnvFactory],
+    episodes: int,
+    seed: int,
+) -> dict[str, Returns]:
+    """Tasks are played in parallel."""
+    jobs = {
+        name: workers.submit(play, policy, name, make_env, episodes, seed)
+        for name, make_env in environments.items()
+        if policy.context != "task" or name in policy.tasks
+    }
+    return {name: workers.result(job) for name, job in jobs.items()}
+
+
+def unmeasured(tasks: Sequence[TaskRecord], environments: Mapping[str, EnvFactory]) -> str | None:
+    """Why two policies cannot be compared, if they cannot."""
+    for task in tasks:
+        if task.name not in environments:
+            return f"task {task.name!r} has no environment (pass env_factory or --env-factory)"
+        if task.learned is None:
+            return f"task {task.name!r} has no reference return"
+    return None if any(task.learned for task in tasks) else "no task was learned"
+
+
+def _contest(
+    workers: Workers, problem: Problem, candidate: MemoryPolicy, incumbent: MemoryPolicy
+) -> tuple[bool, str]:
+    if obstacle := unmeasured(problem.records, problem.environments):
+        return False, f"it cannot be compared with policy {incumbent.id}: {obstacle}"
+    seed = derive(problem.seed, "promotion", incumbent.id)
+    new, old = (
+        normalised(
+            measure(workers, policy, problem.environments, problem.recipe.episodes, seed),
+            problem.records,
+        )
+        for policy in (candidate, incumbent)
+    )
+    if lost := regressions(new, old):
+        return (
+            False,
+            f"it loses over {PROMOTION_MARGIN} to policy {incumbent.id} on {', '.join(lost)}",
+        )
+    won = beats(new, old)
+    return (
+        won,
+        f"it {'beats' if won else 'is no better than'} policy {incumbent.id} on the same episodes",
+    )
+
+
+def retrain(
+    owner: Owner,
+    settings: Settings,
+    *,
+    weights: Weights | None = None,
+    pruner: str | None = None,
+    force: bool = False,
+) -> Retrained:
+    """New `weights` or a new `pruner` reselect the rows, and take effect only with promotion."""
+    with owner.writing(), owner.retraining:
+        with owner.folder.read() as catalog:
+            problem = read_problem(owner, catalog, settings, pruner)
+            previous, current = catalog.promoted, catalog.current
+            incumbent = load_policy(catalog, current) if current and not force else None
+            reselect = weights or (catalog.weights if pruner else None)
+        workers = owner.trainers(settings.workers)
+        candidate = workers.run(train, problem, reselect)
+        won, reason = True, "promotion was forced" if current else "it covers every task"
+        if incumbent:
+            won, reason = _contest(workers, problem, candidate.policy, incumbent)
+        if weights and not won:  # nobody reads the returns of a λ that lost
+            return Retrained(candidate.policy, {}, False, reason)
+        seed = derive(problem.seed, "report")
+        returns = measure(
+            workers, candidate.policy, problem.environments, problem.recipe.episodes, seed
+        )
+        if not won:
+            return Retrained(candidate.policy, returns, False, reason)
+        record = _promote(owner, problem, candidate, reselect, returns)
+    if record is None:
+        return Retrained(candidate.policy, returns, False, "new rows arrived while it trained")
+    before = normalised(previous.returns, problem.records) if previous else {}
+    lost = regressions(normalised(returns, problem.records), before)
+    if lost and not incumbent:
+        log.warning(
+            "blast-agent: policy %d does worse than the last on %s", record.id, ", ".join(lost)
+        )
+    return Retrained(replace(candidate.policy, id=record.id), returns, True, reason, lost)
+
+
+def _promote(
+    owner: Owner,
+    problem: Problem,
+    candidate: Candidate,
+    weights: Weights | None,
+    returns: dict[str, Returns],
+) -> PolicyRecord | None:
+    """One transaction for the policy, its λ and its selection; None if it is already stale."""
+    tasks = problem.records
+    with owner.folder.write() as catalog:
+        if coverage_of(catalog.tasks) != coverage_of(tasks):
+            return None
+        last, live = catalog.promoted, catalog.latest_live_measurement
+        record = PolicyRecord(
+            id=last.id + 1 if last else 1,
+            file=catalog.save(candidate.policy.arrays),
+            tasks=candidate.policy.tasks,
+            covers=coverage_of(tasks),
+            weights=weights or catalog.weights,
+            recipe=problem.recipe,
+            seed=problem.seed,
+            returns=returns,
+        )
+        catalog.append(record)
+        catalog.set("weights", record.weights)
+        for task in tasks:
+            catalog.put_task(task, candidate.kept[task.name])
+        step = max(catalog.steps, live.step if live else 0)
+        point = policy_point(record, step)
+        catalog.append(point)
+        owner.dashboard.measurement(point, tasks)
+        owner.dashboard.weights(step, record.weights, heuristic_names(tasks))
+    return record
+
+
+def policy_point(policy: PolicyRecord, step: int) -> Measurement:
+    return Measurement(
+        source="memory_policy", step=step, current_task=policy.tasks[-1], returns=policy.returns
+    )
+
+
+def ensure_policy(owner: Owner, settings: Settings) -> None:
+    """Retrain unless the promoted policy covers every task."""
+    with owner.retraining:
+        with owner.folder.read() as catalog:
+            if catalog.current:
+                return
+        retrain(owner, settings)

@@ -1,0 +1,88 @@
+"""A learner's stay on one task, from its first step to the boundary."""
+
+import math
+from dataclasses import dataclass, replace
+
+from blast_agent.experience.agent import AgentSource
+from blast_agent.experience.recorder import Recorder
+from blast_agent.pipeline.boundaries import absorb_or_salvage, improve, play_agent, record_live
+from blast_agent.pipeline.consolidation import Experience
+from blast_agent.pipeline.owner import Owner
+from blast_agent.seeds import derive
+from blast_agent.store.records import Returns
+
+CURVE_EPISODES = 5
+
+
+@dataclass
+class Visit:
+    """Its methods only queue work, so the learner never waits."""
+
+    owner: Owner
+    experience: Experience  # without rows or agent until the boundary
+    recorder: Recorder
+    steps: int = 0
+    _best: AgentSource | None = None
+    _best_return: float = -math.inf
+
+    @property
+    def name(self) -> str:
+        return self.experience.task.name
+
+    def _play(
+        self, agent: AgentSource, everywhere: bool, purpose: str, episodes: int
+    ) -> dict[str, Returns]:
+        known = self.owner.environments
+        with self.owner.folder.read() as catalog:
+            environments = known.of([*catalog.tasks * everywhere, self.experience.task])
+        if not environments:
+            return {}
+        seed, spaces = derive(self.experience.settings.seed, purpose), self.experience.spaces
+        return self.owner.recorder.run(play_agent, agent, spaces, environments, episodes, seed)
+
+    def _audition(self, agent: AgentSource, everywhere: bool) -> dict[str, Returns]:
+        """SAC's last policy is often not its best, so every measured one is a candidate."""
+        returns = self._play(agent, everywhere, "curve", CURVE_EPISODES)
+        if self.name in returns and returns[self.name].mean >= self._best_return:
+            self._best, self._best_return = agent, returns[self.name].mean
+        return returns
+
+    def measure(self, agent: AgentSource) -> None:
+        owner, step = self.owner, self.owner.clock
+
+        def job() -> None:
+            if returns := self._audition(agent, everywhere=True):
+                record_live(owner, step, self.name, returns)
+
+        owner.recording.submit("measuring the learner", job)
+
+    def end(self, agent: AgentSource) -> None:
+        owner, step, settings = self.owner, self.owner.clock, self.experience.settings
+        boundary = owner.boundaries = owner.boundaries + 1
+        choose = settings.local_policy == "best"
+
+        def audition() -> None:
+            if choose and self._best:
+                self._audition(agent, everywhere=False)
+
+        def consolidate() -> None:
+            job = replace(
+                self.experience,
+                rows=self.recorder.transitions(),
+                agent=self._best if choose and self._best else agent,
+                rollout_steps=min(self.experience.rollout_steps, self.steps),
+            )
+            if self.recorder.not_finite:
+                owner.say_once(
+                    f"{self.recorder.not_finite} rows of {self.name!r} held NaN or infinity and were left out"
+                )
+            absorb_or_salvage(owner, job, step)
+            improve(owner, settings, boundary)
+
+        def measure() -> None:
+            if returns := self._play(agent, True, "report", settings.training.episodes):
+                record_live(owner, step, self.name, returns)
+
+        owner.recording.submit("measuring the learner", audition)
+        owner.recording.submit(f"consolidating {self.name!r}", consolidate)
+        owner.recording.submit("measuring the learner", measure)

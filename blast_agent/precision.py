@@ -1,0 +1,26 @@
+"""Where networks run, and the number format of their hidden layers."""
+
+from typing import get_args
+
+import torch
+
+from blast_agent.errors import BlastError, unknown
+from blast_agent.settings import Precision
+
+
+def hidden_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 on a CPU that multiplies it natively: elsewhere it gains nothing."""
+    if precision not in get_args(Precision):
+        raise BlastError(unknown("precision", precision, get_args(Precision)))
+    if precision == "auto":
+        features = torch.cpu.get_capabilities()
+        native = device.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
+        return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def available_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BlastError(f"device {name} is not available to this build of PyTorch")
+    return device

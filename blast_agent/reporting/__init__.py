@@ -1,0 +1,1 @@
+"""TensorBoard, terminal tables, videos and exports."""

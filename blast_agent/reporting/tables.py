@@ -1,0 +1,85 @@
+"""A summary for the terminal. Everything goes through `Text`, so names are never markup."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from blast_agent.reporting.summary import Summary
+
+_POLICIES = {"memory_policy": "memory policy", "live_learner": "live learner"}
+
+
+def _figure(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _cells(policy: Summary, task: str) -> list[str]:
+    returns = policy["returns"].get(task)
+    if returns is None:
+        return ["-", "-"]
+    return [f"{returns['mean']:.0f} ± {returns['deviation']:.0f}", _figure(returns["normalised"])]
+
+
+def _table(summary: Summary) -> Table:
+    policies = {label: summary[key] for key, label in _POLICIES.items() if summary[key]}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table.add_column("task", overflow="fold")
+    headers = ["rows\nseen", "rows\nkept", "reference\nreturn"]
+    for label in policies:
+        headers += [f"{label}\nreturn", "\nnorm."]
+    for header in headers:
+        table.add_column(header, justify="right", no_wrap=True)
+    for task in summary["tasks"]:
+        cells = [f"{task['rows_seen']:,}", f"{task['rows_kept']:,}", _figure(task["reference"], 0)]
+        for policy in policies.values():
+            cells += _cells(policy, task["name"])
+        table.add_row(Text(task["name"]), *cells)
+    for label, key in (
+        [("mean", "retention"), ("χ_T", "chi_T"), ("χ_j", "chi_j")] if policies else []
+    ):
+        figures = [cell for policy in policies.values() for cell in ("", _figure(policy[key]))]
+        table.add_row(label, "", "", "", *figures, style="bold" if key == "retention" else "dim")
+    return table
+
+
+def weights_line(weights: dict[str, Any], tilt: float) -> str:
+    return f"λ: {', '.join(f'{n} {share:.2f}' for n, share in weights.items())}; tilt {tilt:.1f}"
+
+
+def _notes(summary: Summary) -> list[str]:
+    notes = []
+    for task in summary["tasks"]:
+        if task["learned"] is False:
+            notes.append(
+                f"{task['name']} was never learned: its reference is no better than a random "
+                "policy's return, so it has no normalised return."
+            )
+        elif task["learned"] is None:
+            notes.append(
+                f"{task['name']} has no normalised return: nothing measured its reference."
+            )
+    policy, size = summary["memory_policy"], summary["bytes"]
+    if policy is None:
+        notes.append("There is no memory policy yet; `blast-agent retrain` makes one.")
+    elif policy["stale"]:
+        notes.append(f"Policy {policy['id']} is stale: it predates some of these rows.")
+    else:
+        notes.append(f"Policy {policy['id']} covers every task.")
+    if summary["weights"]:
+        trials = summary["trials"]
+        last = f", the last with χ_T {trials[-1]['loss']:.2f}" if trials else ""
+        notes.append(
+            f"{weights_line(summary['weights'], summary['tilt'])} ({len(trials)} trials{last})"
+        )
+    notes.append(
+        f"On disk: {decimal(size['pools'])} of pools, {decimal(size['policies'])} of policies."
+    )
+    return notes
+
+
+def render(summary: Summary) -> RenderableType:
+    return Group(_table(summary), "", *map(Text, _notes(summary)))

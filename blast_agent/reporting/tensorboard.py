@@ -1,0 +1,81 @@
+"""TensorBoard logs. The same tag in two runs is what puts two policies in one chart."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from blast_agent.evaluation.retention import forgetting_loss, normalised, sequential_forgetting
+from blast_agent.selection.weights import Weights
+from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
+from blast_agent.transitions import Array
+
+
+def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
+    shares = zip(names, weights.over(names), strict=True)
+    return {f"{prefix}/lambda/{n}": share for n, share in shares} | {f"{prefix}/tilt": weights.tilt}
+
+
+class Dashboard:
+    def __init__(self, directory: Path):
+        self.directory = directory
+        self.mirror: Path | None = None  # a user's own log directory, which gets a copy
+        self._writers: dict[Path, Any] = {}
+        self._lock = threading.Lock()
+
+    def _write(self, run: str, step: int, summaries: Sequence[Any]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        with self._lock:
+            for root in filter(None, (self.directory, self.mirror)):
+                if root / run not in self._writers:
+                    self._writers[root / run] = EventFileWriter(str(root / run), 1000)
+                writer = self._writers[root / run]
+                for summary in summaries:
+                    writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+                writer.flush()
+
+    def scalars(self, run: str, step: int, values: Mapping[str, float | None]) -> None:
+        from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+
+        self._write(run, step, [scalar_pb(t, v) for t, v in values.items() if v is not None])
+
+    def measurement(
+        self, point: Measurement, tasks: Sequence[TaskRecord], only: str | None = None
+    ) -> None:
+        """A task has no normalised return before its boundary; `only` then draws what was left."""
+        scores = normalised(point.returns, tasks)
+        values: dict[str, float | None] = {
+            f"retention/{name}": score for name, score in scores.items() if only in (None, name)
+        }
+        if only is None:
+            values |= {f"return/{name}": returns.mean for name, returns in point.returns.items()}
+        if any(task.name == point.current_task for task in tasks):
+            values["forgetting/chi_T"] = forgetting_loss(scores)
+            values["forgetting/chi_j"] = sequential_forgetting(scores, point.current_task)
+        self.scalars(point.source, point.step, values)
+
+    def buffer(self, step: int, tasks: Sequence[TaskRecord]) -> None:
+        counts = ("rows_seen", "rows_kept", "pool_rows")
+        totals = {f"buffer/{count}": sum(getattr(t, count) for t in tasks) for count in counts}
+        self.scalars("consolidation", step, totals)
+
+    def scores(self, step: int, task: str, scores: Mapping[str, Array]) -> None:
+        from tensorboard.plugins.histogram.summary_v2 import histogram_pb
+
+        histograms = [histogram_pb(f"scores/{task}/{n}", values) for n, values in scores.items()]
+        self._write("consolidation", step, histograms)
+
+    def weights(self, step: int, weights: Weights, names: Sequence[str]) -> None:
+        self.scalars("memory_policy", step, _weight_tags("selection", weights, names))
+
+    def trial(self, number: int, trial: TrialRecord, names: Sequence[str]) -> None:
+        tags = _weight_tags("tuning", trial.weights, names)
+        self.scalars("tuning", number, tags | {"tuning/loss": trial.loss})
+
+    def close(self) -> None:
+        with self._lock:
+            while self._writers:
+                self._writers.popitem()[1].close()

@@ -1,0 +1,1 @@
+"""Heuristics, weighting and pruners: pure functions of arrays."""

@@ -1,0 +1,99 @@
+"""The paper's heuristics. Each is `score(rows, agent, rng) -> (N,)`, higher meaning keep."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from blast_agent.experience.agent import Agent
+from blast_agent.transitions import Array, Transitions
+
+Heuristic = Callable[[Transitions, Agent, np.random.Generator], Array]
+
+FATALITY_SAMPLES = 8
+PERTURBATION_SAMPLES = 2
+PRUNED_WEIGHTS = 0.3
+COVERAGE_LANDMARKS = 8192
+COVERAGE_NEIGHBOURS = 16
+COVERAGE_DIMENSIONS = 8
+
+
+def candidate_actions(
+    rows: Transitions, agent: Agent, samples: int, rng: np.random.Generator
+) -> Array:
+    """(N, K, ...): every discrete action, or the local policy's action and a uniform sample."""
+    spaces = agent.spaces
+    if spaces.discrete:
+        return np.broadcast_to(np.arange(spaces.action_count), (len(rows), spaces.action_count))
+    # One sample for all rows, so that their scores differ by state and not by luck.
+    sample = spaces.random_actions(samples, rng)
+    shared = np.broadcast_to(sample, (len(rows), *sample.shape))
+    return np.concatenate([rows.local_actions[:, None], shared], axis=1)
+
+
+def fatality(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array:
+    """max Q − mean Q over actions: how much the choice matters (Huang et al., 2018)."""
+    actions = candidate_actions(rows, agent, FATALITY_SAMPLES, rng)
+    values = agent.q_values(rows.observations, actions)
+    return np.asarray(values.max(axis=1) - values.mean(axis=1))
+
+
+def to_half(weights: Array) -> Array:
+    return weights.astype(np.float16).astype(weights.dtype)
+
+
+def without_smallest(weights: Array) -> Array:
+    """Zero the smallest entries of a weight matrix; biases stay."""
+    if weights.ndim < 2:
+        return weights
+    return np.where(np.abs(weights) < np.quantile(np.abs(weights), PRUNED_WEIGHTS), 0, weights)
+
+
+def _perturbation(
+    change: Callable[[Array], Array], rows: Transitions, agent: Agent, rng: np.random.Generator
+) -> Array:
+    actions = candidate_actions(rows, agent, PERTURBATION_SAMPLES, rng)
+    exact = agent.q_values(rows.observations, actions)
+    perturbed = agent.with_critic_weights(change).q_values(rows.observations, actions)
+    return np.asarray(np.linalg.norm(exact - perturbed, axis=1))
+
+
+def quantization(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array:
+    """How far the Q-values move when the critic's weights go from FP32 to FP16."""
+    return _perturbation(to_half, rows, agent, rng)
+
+
+def weight_pruning(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array:
+    """How far the Q-values move when the critic loses its smallest weights."""
+    return _perturbation(without_smallest, rows, agent, rng)
+
+
+def neighbour_counts(points: Array, landmarks: Array, radius: float | None = None) -> Array:
+    """Landmarks within `radius` of each point; by default a radius that typically holds 16."""
+    from scipy.spatial import KDTree
+
+    index = KDTree(landmarks)
+    if radius is None:
+        rank = min(COVERAGE_NEIGHBOURS, len(landmarks) // 2 + 1)
+        radius = float(np.median(index.query(landmarks[:1024], k=[rank])[0]))
+    return np.asarray(index.query_ball_point(points, radius, return_length=True))
+
+
+def coverage(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array:
+    """Minus the number of nearby states (Isele and Cosgun, 2018).
+
+    Neighbours are counted among a bounded sample, which keeps the cost linear in the rows, and
+    on the leading principal components, beyond which a k-d tree is no better than brute force.
+    """
+    states = agent.spaces.features(rows.observations)
+    spread = states.std(axis=0)
+    states = (states - states.mean(axis=0)) / np.where(spread > 0, spread, 1)
+    sample = rng.permutation(len(states))[:COVERAGE_LANDMARKS]
+    if states.shape[1] > COVERAGE_DIMENSIONS:
+        axes = np.linalg.eigh(states[sample].T @ states[sample]).eigenvectors
+        states = states @ axes[:, -COVERAGE_DIMENSIONS:]
+    return -neighbour_counts(states, states[sample])
+
+
+HEURISTICS: dict[str, Heuristic] = {
+    function.__name__: function for function in (fatality, quantization, weight_pruning, coverage)
+}

@@ -1,0 +1,60 @@
+"""Pruners. Each is `prune(scores, keep, rng) -> indices` of the rows that stay."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from blast_agent.errors import BlastError, explained
+from blast_agent.selection.weights import Weights, min_max, ranks
+from blast_agent.transitions import Array
+
+Pruner = Callable[[Array, int, np.random.Generator], Array]
+
+
+def top_k(scores: Array, keep: int, rng: np.random.Generator) -> Array:
+    """The highest scores. Ties fall at random, so that they do not favour early rows."""
+    order = rng.permutation(len(scores))
+    return order[np.argsort(-scores[order], kind="stable")[:keep]]
+
+
+def tilted(scores: Array, keep: int, rng: np.random.Generator) -> Array:
+    """Sampling without replacement, each draw in proportion to exp(score) (Gumbel top-k)."""
+    return top_k(scores + rng.gumbel(size=len(scores)), keep, rng)
+
+
+def uniform(scores: Array, keep: int, rng: np.random.Generator) -> Array:
+    return tilted(np.zeros(len(scores)), keep, rng)
+
+
+def gradient(scores: Array, keep: int, rng: np.random.Generator) -> Array:
+    """The paper's pruner: sort the scores and drop the rows where that curve is flattest."""
+    order = top_k(scores, len(scores), rng)
+    slopes = -np.gradient(scores[order]) if len(scores) > 1 else np.zeros(1)
+    return order[top_k(slopes, keep, rng)]
+
+
+PRUNERS: dict[str, Pruner] = {
+    "tilted": tilted,
+    "gradient": gradient,
+    "top-k": top_k,
+    "uniform": uniform,
+}
+
+
+def select(
+    scores: Mapping[str, Array],
+    weights: Weights,
+    pruner: Pruner,
+    keep: int,
+    rng: np.random.Generator,
+) -> Array:
+    """Sorted indices of the `keep` rows that `pruner` keeps under λ."""
+    # Ranks have no plateaus for the gradient pruner to find.
+    combined = weights.combine(scores, min_max if pruner is gradient else ranks)
+    with explained("the pruner failed"):
+        chosen = np.asarray(pruner(combined * (weights.tilt if pruner is tilted else 1), keep, rng))
+    kept = np.unique(chosen)
+    valid = chosen.dtype.kind in "iu" and chosen.shape == kept.shape == (keep,)
+    if not valid or kept[0] < 0 or kept[-1] >= len(combined):
+        raise BlastError(f"a pruner must return {keep} distinct indices below {len(combined)}")
+    return kept

@@ -1,0 +1,1 @@
+"""The run folder: a catalog and the array files that it names."""

@@ -1,0 +1,258 @@
+"""The run folder: a SQLite catalog, and immutable array files named by their checksum."""
+
+import hashlib
+import json
+import os
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from pydantic import ValidationError
+
+from blast_agent.errors import BlastError
+from blast_agent.schema import Schema
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
+from blast_agent.spaces import Spaces
+from blast_agent.store.records import (
+    Measurement,
+    PolicyRecord,
+    TaskRecord,
+    TrialRecord,
+    coverage_of,
+)
+from blast_agent.transitions import Array, Transitions, flat_columns, nested_columns
+
+FORMAT_VERSION = 1
+CATALOG = "catalog.sqlite"
+
+_TABLES = (
+    "meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    "tasks (id INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL, record TEXT NOT NULL, kept BLOB)",
+    "policies (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
+    "trials (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
+    "measurements (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
+)
+_TABLE_OF: dict[type[Schema], str] = {
+    TaskRecord: "tasks",
+    PolicyRecord: "policies",
+    TrialRecord: "trials",
+    Measurement: "measurements",
+}
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(safetensors|partial)")
+R = TypeVar("R", bound=Schema)
+
+
+class RunFolder:
+    """Any process may `read`; only the one that holds the folder's lock may `write`."""
+
+    def __init__(self, path: Path):
+        self.path = path
+
+    def exists(self) -> bool:
+        catalog = self.path / CATALOG
+        return catalog.is_file() and catalog.stat().st_size > 0
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator["Catalog"]:
+        try:
+            connection = sqlite3.connect(self.path / CATALOG, timeout=120, isolation_level=None)
+            with closing(connection), connection:
+                connection.execute("PRAGMA trusted_schema = OFF")
+                connection.execute(begin)
+                yield Catalog(self.path, connection)
+        except (sqlite3.Error, ValidationError, json.JSONDecodeError) as error:
+            raise BlastError(f"cannot use {self.path / CATALOG}: {error}") from error
+
+    @contextmanager
+    def read(self) -> Iterator["Catalog"]:
+        """One consistent view. No file that it names is deleted while it is open."""
+        if not self.exists():
+            raise BlastError(f"{self.path} is not a run folder")
+        with self._transaction("BEGIN") as catalog:
+            catalog.check_version()
+            yield catalog
+
+    @contextmanager
+    def write(self) -> Iterator["Catalog"]:
+        """One transaction, which creates the catalog if there is none."""
+        with self._transaction("BEGIN IMMEDIATE") as catalog:
+            catalog.create_tables()
+            catalog.check_version()
+            yield catalog
+
+    def sweep(self) -> None:
+        """Delete our own files that nothing names: old pools, and leftovers of a crash."""
+        with self.write() as catalog:  # so that no file is between its writing and its naming
+            named = {t.pool for t in catalog.tasks} | {p.file for p in catalog.policies}
+            for file in catalog.arrays.glob("*"):
+                stale = file.stem not in named or file.suffix == ".partial"
+                if stale and _OUR_FILE.fullmatch(file.name):
+                    file.unlink()
+
+
+class Catalog:
+    def __init__(self, path: Path, connection: sqlite3.Connection):
+        self._path, self._sql = path, connection.execute
+
+    def create_tables(self) -> None:
+        if not self._sql("SELECT 1 FROM sqlite_master").fetchone():
+            for table in _TABLES:
+                self._sql(f"CREATE TABLE {table}")
+            self._sql(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def check_version(self) -> None:
+        (version,) = self._sql("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise BlastError(
+                f"{self._path} has format {version}, and this blast-agent reads up to "
+                f"{FORMAT_VERSION}: upgrade it"
+            )
+        if version < 1:
+            raise BlastError(f"{self._path} is not a run folder")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        row = self._sql("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()
+        return json.loads(row[0]) if row else default
+
+    def set(self, key: str, value: Any) -> None:
+        text = value.model_dump_json() if isinstance(value, Schema) else json.dumps(value)
+        self._sql("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, text))
+
+    def _all(self, kind: type[R]) -> list[R]:
+        rows = self._sql(f"SELECT record FROM {_TABLE_OF[kind]} ORDER BY id")
+        return [kind.model_validate_json(text) for (text,) in rows]
+
+    def append(self, record: PolicyRecord | TrialRecord | Measurement) -> None:
+        table = _TABLE_OF[type(record)]
+        self._sql(f"INSERT INTO {table} (record) VALUES (?)", (record.model_dump_json(),))
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces.model_validate(self.get("spaces"))
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.model_validate(self.get("settings", {}))
+
+    @property
+    def weights(self) -> Weights:
+        return Weights.model_validate(self.get("weights", {}))
+
+    @property
+    def steps(self) -> int:
+        """Environment steps behind everything consolidated: the x-axis of the curves."""
+        return int(self.get("steps", 0))
+
+    @property
+    def tasks(self) -> list[TaskRecord]:
+        return self._all(TaskRecord)
+
+    @property
+    def policies(self) -> list[PolicyRecord]:
+        return self._all(PolicyRecord)
+
+    @property
+    def trials(self) -> list[TrialRecord]:
+        return self._all(TrialRecord)
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return self._all(Measurement)
+
+    @property
+    def latest_live_measurement(self) -> Measurement | None:
+        rows = self._sql("SELECT record FROM measurements ORDER BY id DESC")
+        points = (Measurement.model_validate_json(text) for (text,) in rows)
+        return next((point for point in points if point.source == "live_learner"), None)
+
+    @property
+    def promoted(self) -> PolicyRecord | None:
+        row = self._sql("SELECT record FROM policies ORDER BY id DESC").fetchone()
+        return PolicyRecord.model_validate_json(row[0]) if row else None
+
+    @property
+    def current(self) -> PolicyRecord | None:
+        """The promoted policy, unless it is stale."""
+        policy = self.promoted
+        return policy if policy and policy.covers == coverage_of(self.tasks) else None
+
+    def put_task(self, task: TaskRecord, kept: Array) -> None:
+        mask = np.zeros(task.pool_rows, bool)
+        mask[kept] = True
+        self._sql(
+            "INSERT INTO tasks (name, record, kept) VALUES (?, ?, ?) ON CONFLICT (name) "
+            "DO UPDATE SET record = excluded.record, kept = excluded.kept",
+            (task.name, task.model_dump_json(), np.packbits(mask).tobytes()),
+        )
+
+    def kept(self, task: TaskRecord) -> Array:
+        """Which rows of the task's pool are in the global buffer."""
+        (mask,) = self._sql("SELECT kept FROM tasks WHERE name = ?", (task.name,)).fetchone()
+        return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
+
+    def pool(self, task: TaskRecord) -> Transitions:
+        return Transitions(**nested_columns(self.load(task.pool, f"task {task.name!r}")))
+
+    def kept_rows(self, task: TaskRecord) -> Transitions:
+        return self.pool(task)[self.kept(task)]
+
+    def save_pool(self, pool: Transitions) -> str:
+        return self.save(flat_columns(pool.columns()))
+
+    @property
+    def arrays(self) -> Path:
+        return self._inside(self._path / "arrays")
+
+    def _inside(self, path: Path) -> Path:
+        if path.is_symlink():
+            raise BlastError(f"{path} is a link, which could lead out of the run folder")
+        return path
+
+    def file(self, checksum: str) -> Path:
+        return self._inside(self.arrays / f"{checksum}.safetensors")
+
+    def size(self, checksum: str) -> int:
+        file = self.file(checksum)
+        return file.stat().st_size if file.is_file() else 0
+
+    def load(self, checksum: str, owner: str) -> dict[str, Array]:
+        file = self.file(checksum)
+        if not file.is_file():
+            raise BlastError(f"{file}, which holds {owner}, is missing")
+        content = file.read_bytes()
+        if hashlib.sha256(content).hexdigest() != checksum:
+            raise BlastError(f"{file}, which holds {owner}, is damaged: its checksum differs")
+        return safetensors.numpy.load(content)
+
+    def save(self, arrays: Mapping[str, Array]) -> str:
+        """Make the file durable, before the transaction that names it commits."""
+        content = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
+        checksum = hashlib.sha256(content).hexdigest()
+        write_durably(self.file(checksum), content)
+        return checksum
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """Afterwards `path` holds its old content or all of the new, whatever happens meanwhile."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        directory = os.open(path.parent, os.O_RDONLY)
+        os.fsync(directory)
+        os.close(directory)
+    except OSError as error:
+        if partial.exists():
+            partial.unlink()
+        raise BlastError(f"cannot write to {path.parent}: {error.strerror}") from error

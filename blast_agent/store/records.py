@@ -1,0 +1,110 @@
+"""What the catalog holds. Every record is validated when it is read."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue
+
+from blast_agent.envs.description import EnvDescription
+from blast_agent.schema import Schema, TaskName
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Recipe
+
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # also the name of its array file
+Coverage = dict[str, int]  # the revision of each task
+
+
+class Returns(Schema):
+    mean: float
+    deviation: float
+    episodes: Annotated[int, Field(ge=1)]
+
+    @classmethod
+    def of(cls, returns: Sequence[float]) -> Self:
+        deviation = stdev(returns) if len(returns) > 1 else 0.0
+        return cls(mean=fmean(returns), deviation=deviation, episodes=len(returns))
+
+    @property
+    def standard_error(self) -> float:
+        return self.deviation / math.sqrt(self.episodes)
+
+
+class Task(Schema):
+    """What users say about a task."""
+
+    name: TaskName
+    env: EnvDescription | None = None
+    params: dict[str, JsonValue] | None = None
+    own_reference: float | None = None
+
+
+class TaskRecord(Task):
+    revision: int
+    rows_seen: int
+    rows_kept: int
+    pool_rows: int
+    episodes_seen: int
+    pool: Checksum
+    heuristics: tuple[str, ...]
+    pruner: str
+    seed: int
+    frozen: bool = False
+    local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
+    random_returns: Returns | None = None
+
+    @property
+    def reference(self) -> float | None:
+        if self.own_reference is not None:
+            return self.own_reference
+        return self.local_returns.mean if self.local_returns else None
+
+    @property
+    def learned(self) -> bool | None:
+        """Whether the reference is two standard errors above random; None if unmeasured."""
+        if self.reference is None or self.random_returns is None:
+            return None
+        measured = self.local_returns if self.own_reference is None else None
+        noise = math.hypot(
+            self.random_returns.standard_error, measured.standard_error if measured else 0
+        )
+        return self.reference - self.random_returns.mean > 2 * noise
+
+    def normalise(self, raw_return: float) -> float | None:
+        if not self.learned or self.reference is None or self.random_returns is None:
+            return None
+        floor = self.random_returns.mean
+        return min(max((raw_return - floor) / (self.reference - floor), 0.0), 1.0)
+
+
+def coverage_of(tasks: Sequence[TaskRecord]) -> Coverage:
+    return {task.name: task.revision for task in tasks}
+
+
+class PolicyRecord(Schema):
+    id: int
+    file: Checksum
+    tasks: tuple[str, ...]
+    covers: Coverage
+    weights: Weights
+    recipe: Recipe
+    seed: int
+    returns: dict[str, Returns]  # on episodes that had no part in choosing it
+
+
+class TrialRecord(Schema):
+    weights: Weights
+    loss: float  # χ_T; 1 if training diverged
+    covers: Coverage
+    recipe: Recipe
+    seed: int
+
+
+class Measurement(Schema):
+    """A point of the retention curves."""
+
+    source: Literal["live_learner", "memory_policy"]
+    step: int
+    current_task: str
+    returns: dict[str, Returns]

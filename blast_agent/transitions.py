@@ -1,0 +1,140 @@
+"""The one in-memory form of experience: columns of NumPy arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Observations = Array | dict[str, Array]
+
+
+def each(function: Callable[..., Any], *columns: Any) -> Any:
+    """Apply `function` to arrays, or key by key to dictionaries of them."""
+    if isinstance(columns[0], Mapping):
+        return {key: each(function, *(c[key] for c in columns)) for key in columns[0]}
+    return function(*columns)
+
+
+def rows_of(column: Any, index: Any) -> Any:
+    return each(lambda array: array[index], column)
+
+
+def stacked(observations: Sequence[Any]) -> Any:
+    return each(lambda *arrays: np.array(arrays), *observations)
+
+
+def length(column: Any) -> int:
+    return len(next(iter(column.values())) if isinstance(column, Mapping) else column)
+
+
+def flat_columns(columns: Mapping[str, Any]) -> dict[str, Array]:
+    """One array for each name; a keyed column becomes `column/key`."""
+    flat = {}
+    for name, column in columns.items():
+        keyed = isinstance(column, Mapping)
+        flat |= {f"{name}/{k}": v for k, v in column.items()} if keyed else {name: column}
+    return flat
+
+
+def nested_columns(flat: Mapping[str, Array]) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for path, array in flat.items():
+        name, keyed, key = path.partition("/")
+        columns[name] = columns.get(name, {}) | {key: array} if keyed else array
+    return columns
+
+
+@dataclass(frozen=True, eq=False)
+class Transitions:
+    """Rows that each stand alone, in the environment's own units."""
+
+    observations: Observations
+    actions: Array
+    rewards: Array
+    next_observations: Observations
+    terminals: Array  # a time limit is not terminal
+    next_observed: Array  # false where the source lost a terminal row's next observation
+    previous_observations: Observations  # at step 0, the row's own
+    previous_actions: Array  # at step 0, zero
+    episodes: Array
+    steps: Array  # counted from the episode's first recorded row
+    returns_to_go: Array
+    episode_returns: Array  # NaN unless the whole episode was recorded
+    local_actions: Array  # what the local policy does in this state
+    scores: dict[str, Array] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(**rows_of(self.columns(), index))
+
+    def columns(self) -> dict[str, Any]:
+        return {column.name: getattr(self, column.name) for column in fields(self)}
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Join rows; only the scores that every part has survive."""
+        shared = [name for name in parts[0].scores if all(name in p.scores for p in parts)]
+        columns = [p.columns() | {"scores": {n: p.scores[n] for n in shared}} for p in parts]
+        return cls(**each(lambda *arrays: np.concatenate(arrays), *columns))
+
+    @classmethod
+    def from_steps(
+        cls,
+        *,
+        observations: Observations,
+        actions: Array,
+        rewards: Array,
+        next_observations: Observations,
+        terminals: Array,
+        timeouts: Array,
+        breaks: Array | bool = False,
+        fragment_starts: Array | None = None,
+        next_observed: Array | None = None,
+    ) -> Self:
+        """Give consecutive steps their history and returns.
+
+        `breaks` marks rows that do not follow the row before, and `fragment_starts` those of
+        them that may lie in the middle of an episode.
+        A row whose next observation is unknown is dropped, unless it is terminal: no value is
+        bootstrapped from there, and the fall is worth remembering.
+        """
+        count = len(rewards)
+        index = np.arange(count)
+        ends = terminals | timeouts
+        fragments = np.zeros(count, bool) if fragment_starts is None else fragment_starts
+        observed = np.ones(count, bool) if next_observed is None else next_observed
+        starts = np.concatenate([[True], ends])[:count] | breaks | fragments
+        episodes = np.cumsum(starts) - 1
+        first = np.flatnonzero(starts)[episodes]
+        last = np.flatnonzero(np.roll(starts, -1))[episodes]
+        earned = np.concatenate([[0.0], np.cumsum(rewards, dtype=np.float64)])
+        whole = ends[last] & ~fragments[first]
+        previous = np.where(starts, index, index - 1)
+        previous_actions = actions[previous]
+        previous_actions[starts] = 0
+
+        def next_or_own(following: Array, own: Array) -> Array:
+            return np.where(observed.reshape(-1, *[1] * (own.ndim - 1)), following, own)
+
+        rows = cls(
+            observations=observations,
+            actions=actions,
+            rewards=rewards,
+            next_observations=each(next_or_own, next_observations, observations),
+            terminals=terminals,
+            next_observed=observed,
+            previous_observations=rows_of(observations, previous),
+            previous_actions=previous_actions,
+            episodes=episodes.astype(np.int32),
+            steps=(index - first).astype(np.int32),
+            returns_to_go=(earned[last + 1] - earned[:-1]).astype(np.float32),
+            episode_returns=np.where(whole, earned[last + 1] - earned[first], np.nan).astype("f4"),
+            local_actions=actions,
+        )
+        usable = observed | terminals
+        return rows if usable.all() else rows[usable]

@@ -1,0 +1,1 @@
+"""The search over λ, and the processes that run its trials."""

@@ -1,0 +1,19 @@
+"""Functions that users name as `file.py:function`. Only their own arguments ever get here."""
+
+import runpy
+from collections.abc import Callable
+from typing import Any
+
+from blast_agent.errors import BlastError, explained
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    path, _, name = reference.rpartition(":")
+    if not path.endswith(".py"):
+        raise BlastError(f"{reference!r} should look like file.py:function")
+    with explained(f"cannot run {path}"):
+        # Not imported, so that its functions travel to workers by value.
+        function: Callable[..., Any] | None = runpy.run_path(path).get(name)
+    if not callable(function):
+        raise BlastError(f"{path} defines no function {name!r}")
+    return function
