@@ -1,9 +1,12 @@
 """Memory: the public face of a run folder."""
 
+import json
 import math
 import os
+import shutil
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -18,11 +21,13 @@ from blast_agent.pipeline.candidates import train
 from blast_agent.pipeline.environments import TaskEnvFactory
 from blast_agent.pipeline.intake import gather
 from blast_agent.pipeline.owner import default_workers, owner_of
+from blast_agent.reporting import export, video
 from blast_agent.reporting.summary import Summary, summarise
 from blast_agent.schema import given
-from blast_agent.seeds import derive
+from blast_agent.seeds import derive, generator
 from blast_agent.selection.methods import find_pruner
 from blast_agent.settings import RECIPES, Settings
+from blast_agent.spaces import Spaces
 from blast_agent.store.records import PolicyRecord, TaskRecord
 from blast_agent.transitions import Transitions
 from blast_agent.tuning.workers import Listener
@@ -155,7 +160,7 @@ class Memory:
         return retraining.retrain(self._owner, resolved, pruner=pruner, force=force)
 
     def tune(self, trials: int | None = None, **settings: Any) -> tuner.Tuned:
-        """Search for a better λ. One that wins reselects the global buffer and gives a new policy."""
+        """Search for a better λ. One that wins reselects the rows and gives a new policy."""
         resolved, owner = self._prepare({"trials": trials, **settings}), self._owner
         if not resolved.trials:
             raise BlastError("trials: give at least 1")
@@ -219,6 +224,65 @@ class Memory:
         with self._folder.read() as catalog:
             return summarise(catalog, record, returns)
 
+    def record_videos(
+        self, directory: str | os.PathLike[str], policy: int | None = None, seed: int = 0
+    ) -> list[Path]:
+        """Film one episode on each task that has an environment."""
+        loaded, files = self._stored(policy)[1], []
+        workers = self._owner.trainers(self._prepare({}).workers)
+        for position, (name, make_env) in enumerate(
+            self._owner.environments.of(self.tasks).items(), 1
+        ):
+            files.append(video.video_path(Path(directory).absolute(), position, name))
+            workers.run(
+                video.record, loaded.for_task(name), make_env, files[-1], derive(seed, "video")
+            )
+        return files
+
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        formats: Sequence[str] = tuple(export.FILES),
+        *,
+        policy: int | None = None,
+        task: str | None = None,
+    ) -> dict[str, Any]:
+        """Write the policy, the global buffer and a manifest, which is also returned.
+
+        Unless an id is given, the policy covers every task. `task` is for `context="task"`.
+        """
+        out = Path(out)
+        export.check_request(formats, out)
+        manifest: dict[str, Any] = {"files": {name: export.FILES[name] for name in formats}}
+        tasks = self.tasks
+        # Staged, so that a failure leaves nothing that looks like a finished export.
+        with tempfile.TemporaryDirectory() as staging:
+            if set(formats) != {"hdf5"}:
+                chosen = self.policy(policy)
+                chosen = chosen.for_task(task) if task else chosen
+                export.write_policy(chosen, formats, Path(staging))
+                manifest |= export.describe_policy(chosen)
+            if "hdf5" in formats:
+                export.write_buffer(
+                    {t.name: self.transitions(t.name) for t in tasks}, Path(staging)
+                )
+            (Path(staging) / export.MANIFEST).write_text(json.dumps(manifest, indent=2))
+            out.mkdir(parents=True, exist_ok=True)
+            for file in (*manifest["files"].values(), export.MANIFEST):
+                shutil.move(Path(staging) / file, out / file)
+        return manifest
+
+    def initialise(
+        self, model: Any, *, task: str | None = None, updates: int = 2000, seed: int = 0
+    ) -> None:
+        """Train an SB3 model's actor to act as the memory policy does, on every task or on one."""
+        from blast_agent.offline.warm_start import distil
+
+        policy = self.policy()
+        policy.spaces.require(Spaces.of(model, policy.spaces.frame_stack), "the model")
+        rows = self.transitions(task)
+        distil(model, policy.for_task(task) if task else policy, rows, updates, generator(seed))
+
     def compact(self) -> None:
         """Drop the pools' unselected rows for good. λ can then no longer change those tasks."""
         self.tasks  # noqa: B018 - refuses a folder that is not a memory
@@ -240,7 +304,7 @@ class Memory:
         return self._owner.wait(timeout)
 
     def close(self, timeout: float = 0) -> None:
-        """Finish consolidating, give retraining and tuning `timeout` seconds, then end the workers."""
+        """Finish consolidating, give retraining and tuning `timeout` seconds, then stop."""
         self._owner.deadline = time.monotonic() + timeout
         try:
             self._owner.wait(timeout if math.isfinite(timeout) else None)

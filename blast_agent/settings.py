@@ -25,7 +25,7 @@ class Recipe(Schema):
     updates: int = 600
     batch_size: int = 256
     action_samples: int = 2
-    actor_learning_rate: float = 1e-4
+    actor_learning_rate: float = 2e-5  # after cloning, larger steps only add noise
     hidden: tuple[int, ...] = (256, 256)
     checkpoint_every: int | None = None
     episodes: int = 20
@@ -41,6 +41,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "anchor": 0.0,
         "updates": 40_000,
         "batch_size": 512,
+        "actor_learning_rate": 1e-4,
         "action_samples": 10,
         "checkpoint_every": 2_000,
         "episodes": 100,

@@ -23,6 +23,8 @@ from blast_agent.precision import available_device
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.selection.methods import resolve
 
+_WORKER_NICENESS = 10
+
 
 class _Boundaries(Schema):
     boundary_every: PositiveCount | None
@@ -73,6 +75,7 @@ class BlastCallback(BaseCallback):
             )
         self.memory = Memory(folder, env_factory)
         self._owner = owner_of(folder)
+        self._owner.niceness = _WORKER_NICENESS
         self._eval_env = eval_env
         self._plan = self._planned(task, eval_env, task_params, reference)
         self._visits: dict[Any, Visit] = {}

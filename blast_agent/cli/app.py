@@ -1,5 +1,6 @@
 """The commands: a thin layer on the Python API, which each imports only when it runs."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -280,6 +281,11 @@ def tune(
 def evaluate(
     folder: o.Folder,
     policy: o.PolicyId = None,
+    min_retention: Annotated[
+        float | None,
+        Option(min=0, max=1, help="Exit with 1 if the mean normalised return is lower or unknown."),
+    ] = None,
+    video: Annotated[Path | None, Option(metavar="DIR", help="Film each task into DIR.")] = None,
     episodes: o.Episodes = None,
     env_factory: o.EnvFactory = None,
     seed: o.Seed = None,
@@ -288,7 +294,41 @@ def evaluate(
     """Play the memory policy on every task, in episodes that had no part in choosing it."""
     with _open(folder, env_factory) as memory:
         summary = memory.evaluate(policy, episodes=episodes, seed=seed)
-    show(summary, as_json)
+        videos = list(map(str, memory.record_videos(video, policy, seed or 0))) if video else []
+    show(summary | {"videos": videos}, as_json, *videos)
+    if min_retention is not None and (reason := _shortfall(summary, min_retention)):
+        err.print(f"--min-retention {min_retention:g} is not met: {reason}", soft_wrap=True)
+        raise typer.Exit(1)
+
+
+def _shortfall(summary: dict[str, Any], least: float) -> str | None:
+    policy = summary["memory_policy"]
+    for task in summary["tasks"]:
+        if task["name"] not in policy["returns"] or task["learned"] is None:
+            return f"task {task['name']!r} could not be measured"
+    if policy["retention"] is None:
+        return "no task was learned"
+    return f"retention is {policy['retention']:.3f}" if policy["retention"] < least else None
+
+
+@app.command()
+def export(
+    folder: o.Folder,
+    out: Annotated[Path | None, Option(metavar="DIR2", help="Where to write (DIR/export).")] = None,
+    formats: Annotated[
+        str, Option("--format", metavar="LIST", help="Which to write.")
+    ] = "onnx,torch,hdf5",
+    policy: o.PolicyId = None,
+    task: Annotated[str | None, Option(help="For a policy trained with --context task.")] = None,
+    env_factory: o.EnvFactory = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write the policy as ONNX and as a PyTorch program, and the global buffer as HDF5."""
+    out = out or folder / "export"
+    with _open(folder, env_factory) as memory:
+        manifest = memory.export(out, o.listed(formats) or [], policy=policy, task=task)
+    files = [str(out / file) for file in (*manifest["files"].values(), "manifest.json")]
+    print(json.dumps(manifest, indent=2) if as_json else "\n".join(files))
 
 
 @app.command()

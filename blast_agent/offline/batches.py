@@ -11,7 +11,7 @@ import torch
 from d3rlpy.torch_utility import TorchMiniBatch
 from torch import Tensor
 
-from blast_agent.offline.policy import network_inputs, remembered
+from blast_agent.offline.policy import network_inputs, remembered, state_before
 from blast_agent.settings import Context
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Transitions
@@ -42,11 +42,7 @@ class TrainingRows:
         sizes = np.array([len(part) for part in tasks.values()])
         task = np.repeat(np.eye(len(tasks), dtype=np.float32), sizes, axis=0)
         features, actions = spaces.features(rows.observations), spaces.encode_actions(rows.actions)
-        before = remembered(
-            spaces.features(rows.previous_observations),
-            spaces.encode_actions(rows.previous_actions),
-        )
-        before *= (rows.steps > 0)[:, None]
+        before = state_before(rows, spaces)
         inputs = network_inputs(context, features, before, task)
         self.mean: Array = inputs.mean(0, dtype=np.float64).astype(np.float32)
         spread = inputs.std(0, dtype=np.float64)

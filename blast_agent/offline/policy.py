@@ -9,12 +9,19 @@ import numpy as np
 from blast_agent.errors import BlastError, unknown
 from blast_agent.settings import Context
 from blast_agent.spaces import Spaces
-from blast_agent.transitions import Array, Observations, each
+from blast_agent.transitions import Array, Observations, Transitions, each
 
 
 def remembered(features: Any, encoded_actions: Any, xp: Any = np) -> Any:
     """The state after a step: its observation, its action, and 1 to say that there was a step."""
     return xp.concatenate([features, encoded_actions, xp.ones_like(features[:, :1])], axis=1)
+
+
+def state_before(rows: Transitions, spaces: Spaces) -> Array:
+    """The state that a policy would have had on reaching each row."""
+    features = spaces.features(rows.previous_observations)
+    state = remembered(features, spaces.encode_actions(rows.previous_actions))
+    return np.asarray(state * (rows.steps > 0)[:, None])
 
 
 def network_inputs(context: Context, features: Any, state: Any, task: Any, xp: Any = np) -> Any:

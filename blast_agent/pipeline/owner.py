@@ -66,6 +66,7 @@ class Owner:
         self.pruners = dict(PRUNERS)
         self.problems: list[str] = []
         self.listener: Listener = lambda *_: None
+        self.niceness = 0  # of new workers; raised when there is a learner to give way to
         self.clock = 0  # environment steps so far
         self.boundaries = 0  # consolidations asked for; a change makes older work pointless
         self.deadline = math.inf  # when tuning should be over
@@ -124,7 +125,9 @@ class Owner:
     def _pool(self, name: str, count: int) -> Workers:
         with self._mutex:
             if name not in self._pools:
-                self._pools[name] = Workers(count, lambda *news: self.listener(*news), _close_all)
+                self._pools[name] = Workers(
+                    count, self.niceness, lambda *news: self.listener(*news), _close_all
+                )
             return self._pools[name]
 
     @property

@@ -74,7 +74,7 @@ class Visit:
             )
             if self.recorder.not_finite:
                 owner.say_once(
-                    f"{self.recorder.not_finite} rows of {self.name!r} held NaN or infinity and were left out"
+                    f"left out {self.recorder.not_finite} rows of {self.name!r}: NaN or infinite"
                 )
             absorb_or_salvage(owner, job, step)
             improve(owner, settings, boundary)

@@ -26,6 +26,8 @@ _ENVIRONMENT = {
     # glibc otherwise hands every large tensor back to the kernel and faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    # loky takes the import of torch for a leak, and would restart the worker after it.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e12",
 }
 _progress_queue: Any = None
 
@@ -43,10 +45,10 @@ def report_progress(stage: str, done: int, total: int) -> None:
         _progress_queue.put((stage, done, total))
 
 
-def _start_worker(parent: int, progress_queue: Any) -> None:
+def _start_worker(parent: int, niceness: int, progress_queue: Any) -> None:
     global _progress_queue
     _progress_queue = progress_queue
-    os.nice(10)
+    os.nice(niceness)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     silence_gym_notice()
 
@@ -61,8 +63,10 @@ def _start_worker(parent: int, progress_queue: Any) -> None:
 class Workers:
     """A pool that starts on first use, and again after a worker dies."""
 
-    def __init__(self, count: int, listener: Listener, before_exit: Callable[[], None]):
-        self.count = count
+    def __init__(
+        self, count: int, niceness: int, listener: Listener, before_exit: Callable[[], None]
+    ):
+        self.count, self._niceness = count, niceness
         self._listener, self._before_exit = listener, before_exit
         self._lock = threading.Lock()
         self._pool: Any = None
@@ -99,7 +103,7 @@ class Workers:
             self.count,
             timeout=_IDLE_SECONDS,
             initializer=_start_worker,
-            initargs=(os.getpid(), queue),
+            initargs=(os.getpid(), self._niceness, queue),
             env=_ENVIRONMENT,
         )
         # With its first job loky registers an exit hook that waits for all work. Hooks run last

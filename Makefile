@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# On Linux the default PyTorch wheel brings gigabytes of CUDA. For the CPU build:
+#   make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu
+TORCH_INDEX ?=
+
+.PHONY: setup demo test lint type bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	@echo "Hopper on Earth, then on the Moon: about ten minutes on two cores."
+	@$(BIN)/blast-agent run envs/hopper-demo.toml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	@echo
+	@echo "Real hopping needs more steps than this demo takes. For that, or for a task that is"
+	@echo "learned, forgotten and retained in three minutes:"
+	@echo "  $(BIN)/blast-agent run envs/hopper.toml --out runs/hopper-$$(date +%Y%m%d-%H%M%S)"
+	@echo "  $(BIN)/blast-agent run envs/pendulum.toml --out runs/pendulum-$$(date +%Y%m%d-%H%M%S)"
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+
+type: $(READY)
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python scripts/bench.py

@@ -1,0 +1,45 @@
+"""One episode of the memory policy, as an MP4 file."""
+
+import os
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from blast_agent.envs.description import EnvFactory
+from blast_agent.errors import BlastError, explained
+from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.offline.policy import MemoryPolicy
+
+
+def video_path(directory: Path, position: int, task: str) -> Path:
+    """The position keeps apart names that differ only in characters unfit for a file name."""
+    return directory / f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', task)[:80]}.mp4"
+
+
+def record(policy: MemoryPolicy, make_env: EnvFactory, path: Path, seed: int) -> None:
+    """Runs in a worker, whose graphics settings are its own to change."""
+    if not find_spec("imageio_ffmpeg"):
+        raise BlastError("videos need `pip install 'imageio[ffmpeg]' pygame-ce`")
+    if sys.platform == "linux" and "DISPLAY" not in os.environ:
+        os.environ.setdefault("MUJOCO_GL", "osmesa")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    import gymnasium
+    import imageio.v2 as imageio
+
+    class Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
+        def step(self, action: Any) -> Any:
+            with explained("cannot render (MuJoCo needs a display, or OSMesa or EGL by MUJOCO_GL)"):
+                film.append_data(self.env.render())
+            return self.env.step(action)
+
+    with explained(f"cannot record {path.name}"):
+        env = make_env()
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise BlastError(f"cannot record {path.name}: its environment renders no rgb_array")
+        env.unwrapped.render_mode = "rgb_array"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fps = env.metadata.get("render_fps", 30)
+        with imageio.get_writer(path, fps=fps, macro_block_size=2) as film:
+            episode_returns(policy, lambda: Filmed(env), 1, seed)

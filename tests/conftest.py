@@ -1,0 +1,38 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests already fill the cores with processes
+
+import shutil
+
+import pytest
+from hypothesis import settings
+from support import QUICK, expert_data, make_slider
+
+from blast_agent import Memory
+from blast_agent.pipeline import owner
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _end_workers():
+    yield
+    for folder_owner in owner._OWNERS.values():
+        folder_owner.close()
+
+
+@pytest.fixture(scope="session")
+def trained_folder(tmp_path_factory):
+    """Two tasks that call for opposite actions, and a policy for both. Not to be changed."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    with Memory(folder, make_slider) as memory:
+        for name, gain in [("ahead", 1.0), ("reversed", -1.0)]:
+            memory.add(expert_data(gain), name=name, task_params={"gain": gain}, prune=0.8, **QUICK)
+        memory.retrain()
+    return folder
+
+
+@pytest.fixture
+def memory(trained_folder, tmp_path):
+    return Memory(shutil.copytree(trained_folder, tmp_path / "run"), make_slider)
