@@ -90,7 +90,7 @@ class Settings(Schema):
         if "prune" in changes and "keep" in changes:
             raise BlastError("give prune or keep, not both")
         base = self.model_copy(update={"keep": None}) if "prune" in changes else self
-        return Schema.updated(base, **changes)  # type: ignore[return-value]
+        return Schema.updated(base, **changes)
 
     @property
     def training(self) -> Recipe:

@@ -113,6 +113,9 @@ class Spaces(Schema):
     def action_dtype(self) -> str:
         return "int64" if self.discrete else "float32"
 
+    def first_array(self, observations: Any) -> Any:
+        return observations[self.parts[0].key] if self.keyed else observations
+
     def map_parts(self, function: Any, observations: Any) -> Any:
         """`function(part, array)` for each part, in the observations' own structure."""
         if self.keyed:
@@ -138,9 +141,9 @@ class Spaces(Schema):
     def encode_actions(self, actions: Array) -> Array:
         """A batch of actions as networks take them: (N, action_size), one-hot or in [-1, 1]."""
         if self.discrete:
-            return (actions.reshape(-1, 1) == np.arange(self.action_count)).astype(np.float32)
+            return np.asarray(actions.reshape(-1, 1) == np.arange(self.action_count), np.float32)
         centre, reach = self._centre_and_reach
-        return ((actions.reshape(-1, self.action_size) - centre) / reach).astype(np.float32)
+        return np.asarray((actions.reshape(-1, self.action_size) - centre) / reach, np.float32)
 
     def decode_actions(self, encoded: Any, xp: Any = np) -> Any:
         if self.discrete:

@@ -32,7 +32,7 @@ def length(column: Any) -> int:
 
 def flat_columns(columns: Mapping[str, Any]) -> dict[str, Array]:
     """One array for each name; a keyed column becomes `column/key`."""
-    flat = {}
+    flat: dict[str, Array] = {}
     for name, column in columns.items():
         keyed = isinstance(column, Mapping)
         flat |= {f"{name}/{k}": v for k, v in column.items()} if keyed else {name: column}

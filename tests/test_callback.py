@@ -66,7 +66,9 @@ def test_every_algorithm_stores_only_true_transitions(tmp_path, name):
     setting = SETTINGS[name]
     for algorithm in ALGORITHMS:
         if algorithm in ON_POLICY and "model" in setting:
-            continue
+            continue  # they have no replay buffer to set
+        if algorithm is CrossQ and setting.get("keyed"):
+            continue  # sb3-contrib gives it no policy for Dict observations
         kind = {"discrete": algorithm in (DQN, QRDQN, A2C), "keyed": setting.get("keyed", False)}
         raw = witnessed(setting.get("count", 1), setting.get("vectorise"), **kind)
         env = setting.get("wrap", lambda same: same)(raw)

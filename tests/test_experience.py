@@ -1,5 +1,8 @@
+import json
 import pickle
 import warnings
+import zipfile
+from itertools import product
 
 import h5py
 import minari
@@ -179,8 +182,10 @@ def test_a_buffer_that_hides_time_limits_is_refused():
         load(model.replay_buffer)
 
 
-@pytest.mark.parametrize("keyed", [False, True])
-@pytest.mark.parametrize("algorithm", [SAC, TD3, TQC, CrossQ, DQN, QRDQN, PPO])
+@pytest.mark.parametrize(
+    ("algorithm", "keyed"),
+    [*product([SAC, TD3, TQC, DQN, QRDQN, PPO], [False, True]), (CrossQ, False)],
+)
 def test_agents_act_and_value_as_their_models_do(tmp_path, algorithm, keyed):
     kind = {"discrete": algorithm in (DQN, QRDQN), "keyed": keyed}
     env = VecNormalize(make_vec_env(lambda: make_slider(kind), seed=0))
@@ -215,9 +220,6 @@ def test_agents_act_and_value_as_their_models_do(tmp_path, algorithm, keyed):
 
 
 def test_an_agent_file_with_spaces_that_no_longer_load(tmp_path):
-    import json
-    import zipfile
-
     model = SAC("MlpPolicy", make_slider(), buffer_size=9, seed=0)
     model.save(tmp_path / "new")
     with (

@@ -81,6 +81,7 @@ class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, frames: int):
         super().__init__(env)
         self._frames = frames
+        self._recent: list[Any] = []
 
         def widen(box: Any) -> gymnasium.spaces.Box:
             low, high = (np.concatenate([edge] * frames, -1) for edge in (box.low, box.high))
@@ -95,7 +96,7 @@ class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         frame, info = self.env.reset(**options)
-        self._recent: list[Any] = [each(np.zeros_like, frame)] * self._frames
+        self._recent = [each(np.zeros_like, frame)] * self._frames
         return self._push(frame), info
 
     def step(self, action: Any) -> Any:
@@ -137,4 +138,5 @@ class EnvSnapshot:
 
     def spaces(self) -> Spaces:
         with global_seed(0), self() as env:
-            return Spaces.of(env, self.frame_stack)
+            spaces = Spaces.of(env, self.frame_stack)
+        return spaces

@@ -11,7 +11,7 @@ from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Observations, length, rows_of
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 _ROWS_PER_PASS = 1024  # small enough for a layer's activations to stay in cache
 
@@ -57,14 +57,13 @@ class Agent:
             values = [self._values(rows_of(observations, rows), actions[rows]) for rows in passes]
             return torch.cat(values).cpu().numpy()
 
-    def _values(self, observations: Observations, actions: Array) -> "Tensor":
+    def _values(self, observations: Observations, actions: Array) -> Any:
         import torch
 
         assert self.critic is not None
         network, inputs = self.critic.network, self.critic.inputs(observations)
         device = next(network.parameters()).device
         count, choices = actions.shape[:2]
-        values: Tensor
         if self.spaces.discrete:
             values = network(inputs).view(count, -1, self.spaces.action_count).mean(1)
             return values.gather(1, torch.tensor(actions, device=device))

@@ -31,7 +31,7 @@ def _gym_spaces(spaces: Spaces) -> tuple[Any, Any]:
     def space(part: Part) -> Any:
         if not part.categories:
             return Box(-np.inf, np.inf, part.shape)
-        return MultiDiscrete(part.categories) if part.shape else Discrete(part.categories[0])
+        return MultiDiscrete(list(part.categories)) if part.shape else Discrete(part.categories[0])
 
     keyed = {part.key: space(part) for part in spaces.parts if part.key is not None}
     seen = Dict(keyed) if keyed else space(spaces.parts[0])

@@ -1,11 +1,13 @@
 """d3rlpy's CQL, with a loss term that also clones the local policy's action."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from d3rlpy.algos import CQLConfig, DiscreteCQLConfig
 from d3rlpy.algos.qlearning.torch.cql_impl import CQLImpl, DiscreteCQLImpl
+from d3rlpy.models.torch import build_squashed_gaussian_distribution
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -14,14 +16,17 @@ from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders
 from blast_agent.precision import hidden_dtype
 from blast_agent.settings import Recipe
 from blast_agent.spaces import Spaces
+from blast_agent.stacked_mlp import StackedMlp
 
 # d3rlpy's defaults for these suit runs a hundred times longer than the anchored recipe's.
 _ANCHORED = {"initial_temperature": 0.01, "critic_learning_rate": 1e-3, "tau": 0.05}
 _DISCRETE_TARGET_INTERVAL = 50
+_ROWS_PER_PASS = 1024
 
 
 class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     anchor: float
+    critics: StackedMlp
 
     @property
     def actor(self) -> nn.Module:
@@ -33,6 +38,42 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
 
     def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
         return _squared_error(self.actor(inputs).squashed_mu, anchors).mean()
+
+    @torch.no_grad()
+    def update_critic(self, batch: AnchoredBatch) -> dict[str, float]:
+        """d3rlpy's gradient, a few states at a time so that their activations stay in cache."""
+        states, count = batch.observations, len(batch.actions)
+        targets = batch.rewards + self._gamma * self.compute_target(batch) * (1 - batch.terminals)
+        actions, log_densities = self._proposals(batch)
+        actions = torch.cat([batch.actions[:, None], actions], 1)
+        inputs = torch.cat([states[:, None].expand(-1, actions.shape[1], -1), actions], 2)
+        step = count if states.is_cuda else max(_ROWS_PER_PASS // actions.shape[1], 1)
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            values = self.critics.forward(inputs[part].flatten(0, 1))
+            values = values.view(len(values), -1, actions.shape[1])
+            # Of the loss (Q − target)² + weight × (logsumexp over proposals − Q).
+            logged = 2 * (values[..., :1] - targets[part]) - self._conservative_weight
+            proposed = self._conservative_weight * (values[..., 1:] - log_densities[part]).softmax(
+                2
+            )
+            grad = torch.cat([logged, proposed], 2).div_(count).view(len(values), -1, 1)
+            self.critics.backward(grad, accumulate=start > 0)
+        self._modules.critic_optim.step()
+        return {}
+
+    def _proposals(self, batch: AnchoredBatch) -> tuple[Tensor, Tensor]:
+        """(N, 3K, A) actions from the policy now, the policy next and at random; their densities."""
+        draws = [
+            build_squashed_gaussian_distribution(self.actor(states)).sample_n_with_log_prob(
+                self._n_action_samples
+            )
+            for states in (batch.observations, batch.next_observations)
+        ]
+        actions, log_densities = draws[0]
+        uniform = actions.new_empty(actions.shape).uniform_(-1, 1)
+        draws.append((uniform, torch.full_like(log_densities, self._action_size * math.log(0.5))))
+        return torch.cat([a for a, _ in draws], 1), torch.cat([d for _, d in draws], 1)[..., 0]
 
     def compute_actor_loss(self, batch: AnchoredBatch, action: Any) -> Any:
         # The actor's step needs no gradient for the critics' weights.
@@ -102,9 +143,11 @@ def create_cql(
         )
     algorithm = config.create(device=f"{device.type}:{device.index or 0}")
     algorithm.create_impl((input_size,), spaces.action_size)
-    # d3rlpy names the class of its implementation inside a long constructor; ours adds no state
-    # but the anchor, so the finished object is adopted instead of being built a second way.
+    # d3rlpy names the class of its implementation inside a long constructor; ours only
+    # overrides methods, so the finished object is adopted instead of being built a second way.
     learner: AnchoredCQL | AnchoredDiscreteCQL = algorithm.impl
     learner.__class__ = AnchoredDiscreteCQL if spaces.discrete else AnchoredCQL
     learner.anchor = recipe.anchor
+    if not spaces.discrete:
+        learner.critics = StackedMlp.of(learner.q_function, encoders.dtype)
     return learner

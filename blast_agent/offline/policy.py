@@ -85,7 +85,7 @@ class MemoryPolicy:
         """As in SB3, for one observation or a batch. Pass the returned state to the next call."""
         observation = each(np.asarray, observation)
         part = self.spaces.parts[0]
-        shape = np.shape(observation[part.key] if self.spaces.keyed else observation)  # type: ignore[index,arg-type]
+        shape = self.spaces.first_array(observation).shape
         if part.shape not in (shape, shape[1:]):
             raise BlastError(f"got an observation of shape {shape}; the policy has {self.spaces}")
         single = shape == part.shape

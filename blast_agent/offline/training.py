@@ -15,16 +15,13 @@ from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.precision import available_device
 from blast_agent.settings import Recipe
 from blast_agent.spaces import Spaces
+from blast_agent.stacked_mlp import linears
 from blast_agent.transitions import Array, Observations, Transitions
 
 CLONING_UPDATES_PER_TASK = 3000
 CLONING_LEARNING_RATE = 3e-3
 
 Progress = Callable[[str, int, int], None]
-
-
-def _linears(module: nn.Module) -> list[nn.Linear]:
-    return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
 
 
 class Training:
@@ -81,7 +78,7 @@ class Training:
     def policy(self) -> MemoryPolicy:
         arrays = {"mean": self._rows.mean, "scale": self._rows.scale}
         # The head after the hidden layers is the mean; a Gaussian's spread, after it, is left out.
-        for i, layer in enumerate(_linears(self._learner.actor)[: len(self._recipe.hidden) + 1]):
+        for i, layer in enumerate(linears(self._learner.actor)[: len(self._recipe.hidden) + 1]):
             arrays[f"weight{i}"] = layer.weight.detach().cpu().numpy().T.copy()
             arrays[f"bias{i}"] = layer.bias.detach().cpu().numpy().copy()
         if not all(np.isfinite(array).all() for array in arrays.values()):
@@ -91,7 +88,7 @@ class Training:
     def agent(self) -> Agent:
         """The actor and the first critic, of a training without context."""
         policy = self.policy()
-        *hidden, head = _linears(self._learner.q_function[0])
+        *hidden, head = linears(self._learner.q_function[0])
         network = nn.Sequential(*(m for layer in hidden for m in (layer, nn.ReLU())), head)
 
         def inputs(observations: Observations) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
 from blast_agent.experience.normalisation import Normalisation
@@ -18,17 +17,15 @@ _BATCH_SIZE = 256
 _LEARNING_RATE = 2e-3
 
 
-def _outputs(network: Any, observations: Any, discrete: bool) -> Tensor:
-    outputs: Tensor
+def _outputs(network: Any, observations: Any, discrete: bool) -> Any:
+    """Actions, or for discrete ones their logits."""
     if not discrete:
-        outputs = network._predict(observations, deterministic=True)
-    elif hasattr(network, "q_net"):
-        outputs = network.q_net(observations)
-    elif hasattr(network, "quantile_net"):
-        outputs = network.quantile_net(observations).mean(1)
-    else:
-        outputs = network.get_distribution(observations).distribution.logits
-    return outputs
+        return network._predict(observations, deterministic=True)
+    if hasattr(network, "q_net"):
+        return network.q_net(observations)
+    if hasattr(network, "quantile_net"):
+        return network.quantile_net(observations).mean(1)
+    return network.get_distribution(observations).distribution.logits
 
 
 def distil(
@@ -44,7 +41,7 @@ def distil(
         # Fresh statistics would change at once, and with them what the actor's inputs mean.
         moments = getattr(normaliser, "obs_rms", {})
         for key, moment in (moments if isinstance(moments, dict) else {None: moments}).items():
-            moment.update(observations if key is None else observations[key])  # type: ignore[index]
+            moment.update(observations if key is None else observations[key])
         observations = (Normalisation.of(normaliser) or (lambda same: same))(observations)
     inputs = network.obs_to_tensor(observations)[0]
 

@@ -12,9 +12,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSample
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, MultiInputPolicy, SACPolicy
 from torch import Tensor, nn
 
-from blast_agent.online.stacked_mlp import StackedMlp
 from blast_agent.precision import hidden_dtype
 from blast_agent.settings import Precision
+from blast_agent.stacked_mlp import StackedMlp, linears
 
 _SQUASH_EPSILON = 1e-6  # SB3's guard inside the tanh correction
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -24,10 +24,6 @@ class _Networks(NamedTuple):
     actor: StackedMlp
     critics: StackedMlp
     targets: StackedMlp
-
-
-def _linears(network: nn.Module) -> list[nn.Linear]:
-    return [module for module in network.modules() if isinstance(module, nn.Linear)]
 
 
 class FastSAC(SAC):
@@ -60,11 +56,10 @@ class FastSAC(SAC):
         ):
             return None
         dtype = hidden_dtype(self.precision, self.device)
-        heads = [*_linears(self.actor.mu), *_linears(self.actor.log_std)]  # type: ignore[arg-type]
-        actor = StackedMlp([*([m] for m in _linears(self.actor.latent_pi)), heads], 1, dtype)
+        heads = [*linears(self.actor.mu), *linears(self.actor.log_std)]  # type: ignore[arg-type]
+        actor = StackedMlp([*([m] for m in linears(self.actor.latent_pi)), heads], 1, dtype)
         critics, targets = (
-            StackedMlp(list(zip(*map(_linears, c.q_networks), strict=True)), c.n_critics, dtype)
-            for c in (self.critic, self.critic_target)
+            StackedMlp.of(c.q_networks, dtype) for c in (self.critic, self.critic_target)
         )
         return _Networks(actor, critics, targets)
 

@@ -17,7 +17,7 @@ from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 
-_DQN = {"target_update_interval": 250, "exploration_fraction": 0.2}
+_DQN: dict[str, Any] = {"target_update_interval": 250, "exploration_fraction": 0.2}
 
 
 class LearnerLog(KVWriter):

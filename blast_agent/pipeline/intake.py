@@ -64,19 +64,19 @@ def gather(
     settings, methods = resolve(options)
     plan = plan_task(env=env, factory=owner.environments.factory, **task)
     source = _agent_source(agent, statistics)
-    if data is None and not (source and plan.snapshot):
+    snapshot = plan.snapshot
+    if snapshot is None:  # a task that is being extended may have one already
+        owner.rebuild_environments()
+        snapshot = owner.environments.get(plan.task.name)
+    if data is None and not (source and snapshot):
         raise BlastError("give data, or an agent and an environment to roll it out in")
     if not 1 <= rollout_steps <= MAX_ROLLOUT_STEPS:
         raise BlastError(
             f"rollout steps must be from 1 to {MAX_ROLLOUT_STEPS:,}, not {rollout_steps}"
         )
     dataset = None if data is None else read_dataset(data, trust_pickle)
-    spaces = _spaces(owner, plan.snapshot, dataset, agent)
-    if plan.snapshot:
-        environment: EnvSnapshot | None = fitted(plan.snapshot, spaces, plan.task.name)
-    else:
-        owner.rebuild_environments()
-        environment = owner.environments.get(plan.task.name)
+    spaces = _spaces(owner, snapshot, dataset, agent)
+    environment = snapshot and fitted(snapshot, spaces, plan.task.name)
     if dataset is None:
         return Experience(
             plan.task, spaces, settings, methods, None, source, environment, rollout_steps

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Listener = Callable[[str, int, int], None]
 
 _IDLE_SECONDS = 300
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # One thread each: workers fill the cores between them, and results do not depend on how many.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
     # glibc otherwise hands every large tensor back to the kernel and faults it in again.
@@ -104,7 +104,7 @@ class Workers:
             timeout=_IDLE_SECONDS,
             initializer=_start_worker,
             initargs=(os.getpid(), self._niceness, queue),
-            env=_ENVIRONMENT,
+            env=ENVIRONMENT,
         )
         # With its first job loky registers an exit hook that waits for all work. Hooks run last
         # to first, and `atexit` handlers after them, so only one registered now can cancel work.

@@ -1,12 +1,17 @@
 """ReLU networks of one shape, run as one batch and differentiated by hand.
 
-At SAC's sizes autograd's bookkeeping costs as much as the matrix products.
+At these sizes autograd's bookkeeping costs as much as the matrix products.
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+
+
+def linears(network: nn.Module) -> list[nn.Linear]:
+    return [module for module in network.modules() if isinstance(module, nn.Linear)]
 
 
 class StackedMlp:
@@ -41,6 +46,10 @@ class StackedMlp:
         ]
         self._tape: list[tuple[Tensor, Tensor]] = []
 
+    @classmethod
+    def of(cls, networks: Sequence[nn.Module], dtype: torch.dtype) -> Self:
+        return cls(list(zip(*map(linears, networks), strict=True)), len(networks), dtype)
+
     def forward(self, inputs: Tensor) -> Tensor:
         """(rows, in) -> (count, rows, out)."""
         self._tape = []
@@ -52,15 +61,16 @@ class StackedMlp:
             x = torch.baddbmm(bias.to(dtype), x, weight.mT)
         return x
 
-    def backward(self, grad: Tensor) -> None:
+    def backward(self, grad: Tensor, accumulate: bool = False) -> None:
         """Set the parameters' `.grad` from the gradient of the last forward's leading rows."""
+        store = Tensor.add_ if accumulate else Tensor.copy_
         for depth in reversed(range(len(self._tape))):
             x = self._tape[depth][0][:, : grad.shape[1]]
             # The CPU kernels are much faster with the thin matrix on the left.
             thin_input = x.shape[2] < grad.shape[2]
             product = torch.bmm(x.mT, grad).mT if thin_input else torch.bmm(grad.mT, x)
-            self._weight_grads[depth].copy_(product)
-            self._bias_grads[depth].copy_(grad.sum(1, keepdim=True))
+            store(self._weight_grads[depth], product)
+            store(self._bias_grads[depth], grad.sum(1, keepdim=True))
             if depth:
                 grad = self._through(depth, grad)
 

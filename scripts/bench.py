@@ -1,0 +1,204 @@
+"""Times the product beside its peers, and prints the ratios of docs/performance.md.
+
+    python scripts/bench.py [SECTION ...] [--folder RUN]
+
+Each measurement runs in a process of its own, pinned to the cores that it is said to have.
+Without --folder, sections that need learned tasks first run envs/hopper.toml into runs/bench.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from queue import Queue
+from statistics import mean, median
+
+import psutil
+
+HERE = Path(__file__).parent
+CORES = sorted(os.sched_getaffinity(0))[:2]
+SEEDS = (1, 2, 3)
+
+
+def timed(arguments, cores=CORES[:1]):
+    """Runs Python; returns its output, its seconds, and the peak MB of it and its children."""
+    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start, peak = time.perf_counter(), 0
+        process = subprocess.Popen(command, stdout=out, stderr=err)
+        with ThreadPoolExecutor(1) as waiter:
+            ended = waiter.submit(lambda: (process.wait(), time.perf_counter()))
+            while not ended.done():
+                peak = max(peak, _resident(process.pid))
+                time.sleep(0.25)
+        status, end = ended.result()
+        out.seek(0), err.seek(0)
+        if status:
+            sys.exit(f"{' '.join(command)} failed:\n{err.read()}")
+        return out.read(), end - start, peak / 1e6
+
+
+def _resident(pid):
+    try:
+        process = psutil.Process(pid)
+        return sum(p.memory_info().rss for p in [process, *process.children(recursive=True)])
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def job(name, *arguments, cores=CORES[:1]):
+    output = timed([HERE / "bench_jobs.py", name, json.dumps(arguments, default=str)], cores)[0]
+    return json.loads(output.splitlines()[-1])
+
+
+def command(*arguments, cores=CORES):
+    return timed(["-m", "blast_agent", *arguments], cores)
+
+
+@cache
+def stock_cql_seconds():
+    return job("cql_update", "stock")
+
+
+def cql(folder):
+    stock = stock_cql_seconds()
+    print(f"one update at the paper's settings, stock d3rlpy: {stock * 1e3:.0f} ms")
+    for precision in ("bf16", "fp32"):
+        ours = job("cql_update", precision)
+        print(f"  {precision}: {ours * 1e3:.1f} ms, {stock / ours:.2f}x")
+
+
+def retrain(folder):
+    peer = 40_000 * stock_cql_seconds()
+    print(f"40k stock updates, extrapolated from 100: {peer:.0f} s")
+    for flags in (["--algo", "cql"], ["--algo", "bc"], ["--precision", "fp32"]):
+        seconds, retention = [], []
+        for seed in SEEDS:
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = shutil.copytree(folder(), Path(scratch) / "run")
+                arguments = ["retrain", copy, "--force", "--seed", seed, "--json", *flags]
+                output, elapsed, _ = command(*arguments, cores=CORES[:1])
+            seconds.append(elapsed)
+            retention.append(round(json.loads(output)["candidate"]["retention"], 3))
+        print(
+            f"  {' '.join(flags)}: {mean(seconds):.1f} s, {peer / mean(seconds):.0f}x; "
+            f"retention {mean(retention):.3f} {retention}"
+        )
+
+
+def sac(folder):
+    rates = {name: job("sac_rate", name) for name in ("stock", "sbx", "bf16", "fp32")}
+    for name, rate in rates.items():
+        ratios = f"{rate / rates['stock']:.2f}x stock, {rate / rates['sbx']:.2f}x SBX"
+        print(f"{name}: {rate:.0f} steps/s, {ratios}")
+
+
+def reach(folder):
+    """Seeds run two at a time, a core each. Stock SAC is stopped at 3.2 times our median."""
+    free = Queue()
+    for core in CORES:
+        free.put(core)
+
+    def one(learner, seed, limit):
+        core = free.get()
+        try:
+            result = job("seconds_to_reach", learner, seed, limit, cores=[core])
+        finally:
+            free.put(core)
+        print(f"  {learner}, seed {seed}: {result}")
+        return result["seconds"] if result["reached"] else float("inf")
+
+    with ThreadPoolExecutor(len(CORES)) as pool:
+        ours = median(pool.map(lambda seed: one("default", seed, 1800), SEEDS))
+        limit = 3.2 * ours
+        stock = list(pool.map(lambda seed: one("stock", seed, limit), SEEDS[:2]))
+    if min(stock) <= limit:  # otherwise two of three settle the median
+        stock.append(one("stock", SEEDS[2], limit))
+    ratio = f"{median(stock) / ours:.2f}x" if median(stock) <= limit else "over 3.2x"
+    print(f"median seconds to 2,000: {ours:.0f}; {ratio}")
+
+
+def scoring(folder):
+    rate = job("sac_rate", "bf16")
+    for rows in (20_000, 200_000, 1_000_000):
+        result = job("consolidation", folder(), rows)
+        share = result["seconds"] / (rows / rate)
+        print(
+            f"{rows:,} rows: {result['seconds']:.1f} s, {share:.2%} of learning, {result['MB']:.0f} MB"
+        )
+
+
+def evaluation(folder):
+    for name, (peer, ours) in job("evaluation_rates", folder()).items():
+        print(f"{name}: {ours:.0f} steps/s, evaluate_policy {peer:.0f}, {ours / peer:.2f}x")
+
+
+def callback(folder):
+    seconds = {False: [], True: []}
+    for watched in (False, True, True, False):
+        seconds[watched].append(round(job("learning_seconds", folder(), watched, cores=CORES), 2))
+    cost = sum(seconds[True]) / sum(seconds[False]) - 1
+    print(f"without {seconds[False]} s, with {seconds[True]} s: {cost:+.1%}")
+
+
+def startup(folder):
+    for arguments in (["--help"], ["status", folder()]):
+        print(f"{arguments[0]}: {median(command(*arguments)[1] for _ in range(9)):.2f} s")
+
+
+def scale(folder):
+    """Ant has 105 observations. Episodes are cut to 50 steps, so that rows set the cost."""
+    for tasks, rows in ((2, 5_000), (2, 50_000), (20, 50_000)):
+        with tempfile.TemporaryDirectory() as scratch:
+            run = Path(scratch) / "run"
+            print(f"{tasks} tasks of {rows:,} rows")
+            for call, seconds in job("api_seconds", scratch, tasks, rows, cores=CORES).items():
+                print(f"  Memory.{call}: {seconds:.2f} s")
+            data = [Path(scratch) / "data.hdf5", "--agent", Path(scratch) / "agent.zip"]
+            for name, *arguments in (
+                ["retrain", "--force"],
+                ["status"],
+                ["eval"],
+                ["tune", "--trials", 1],
+                ["export"],
+                ["add", *data, "--name", "last"],
+                ["compact"],
+            ):
+                _, seconds, peak = command(name, run, *arguments)
+                print(f"  {name}: {seconds:.1f} s, {peak:.0f} MB")
+
+
+SECTIONS = {
+    f.__name__: f for f in (cql, retrain, sac, scoring, evaluation, callback, startup, scale, reach)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--folder", type=Path, help="a finished run of envs/hopper.toml")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+
+    @cache
+    def folder():
+        if options.folder is None:
+            command("run", HERE.parent / "envs/hopper.toml", "--out", "runs/bench", "--resume")
+        return options.folder or Path("runs/bench")
+
+    for name, section in [(name, SECTIONS[name]) for name in options.sections or SECTIONS]:
+        print(f"\n== {name}")
+        section(folder)
+
+
+if __name__ == "__main__":
+    main()

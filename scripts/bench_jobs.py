@@ -1,0 +1,211 @@
+"""The measurements of bench.py. Each runs in a fresh process and prints one JSON value."""
+
+import json
+import os
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from blast_agent.tuning.workers import ENVIRONMENT
+
+# Peers get the same threads and the same allocator settings as the product's workers.
+if any(os.environ.get(key) != value for key, value in ENVIRONMENT.items()):
+    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ENVIRONMENT)
+
+import gymnasium as gym
+import h5py
+import numpy as np
+from stable_baselines3 import SAC
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+
+from blast_agent import BlastCallback, EnvDescription, FastSAC, Memory
+from blast_agent.envs.stream import Learner
+from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.experience.arrays import to_transitions
+from blast_agent.experience.sb3_agents import AgentSnapshot
+from blast_agent.online.learners import learner_for
+from blast_agent.pipeline.consolidation import Experience, consolidate
+from blast_agent.selection.methods import resolve
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
+from blast_agent.spaces import Spaces
+from blast_agent.store.records import Task
+
+EARTH = EnvDescription(id="Hopper-v5")
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def random_steps(description, count):
+    env, log = description.make(), []
+    env.action_space.seed(0)
+    seen, _ = env.reset(seed=0)
+    for _ in range(count):
+        action = env.action_space.sample()
+        following, reward, terminated, truncated, _ = env.step(action)
+        log.append((seen, action, reward, following, terminated, truncated))
+        seen = env.reset()[0] if terminated or truncated else following
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    return dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))
+
+
+def cql_update(variant):
+    """Seconds for one update, sampling included."""
+    import d3rlpy
+
+    from blast_agent.offline.training import Training
+
+    data = random_steps(EARTH, 20_000)
+    if variant == "stock":
+        del data["next_observations"]
+        dataset = d3rlpy.dataset.MDPDataset(
+            **data | {"observations": np.float32(data["observations"])}
+        )
+        algorithm = d3rlpy.algos.CQLConfig(batch_size=512, alpha_learning_rate=0.0).create()
+        algorithm.build_with_dataset(dataset)
+        algorithm.update(dataset.sample_transition_batch(512))
+        return (
+            seconds(
+                lambda: [algorithm.update(dataset.sample_transition_batch(512)) for _ in range(100)]
+            )
+            / 100
+        )
+    spaces = Spaces.of(EARTH.make())
+    recipe = Settings(recipe="paper", precision=variant, updates=101).training
+    ticks = []
+    training = Training({"earth": to_transitions(data, spaces)}, spaces, recipe)
+    list(training.checkpoints(lambda *_: ticks.append(time.perf_counter())))
+    return (ticks[-1] - ticks[0]) / 100
+
+
+def sac_rate(variant):
+    """Steps a second with SB3's default networks, batch and one update a step."""
+    if variant == "sbx":
+        import sbx
+
+        model = sbx.SAC("MlpPolicy", EARTH.make(), seed=0)
+    elif variant == "stock":
+        model = SAC("MlpPolicy", EARTH.make(), seed=0)
+    else:
+        model = FastSAC("MlpPolicy", EARTH.make(), seed=0, precision=variant)
+    model.learn(400)  # past the warm-up, and JAX's compilation
+    return 2000 / seconds(lambda: model.learn(2000, reset_num_timesteps=False))
+
+
+def seconds_to_reach(learner, seed, limit):
+    """Seconds of learning until 5 deterministic episodes, every 5,000 steps, average 2,000."""
+    if learner == "stock":
+        model = SAC("MlpPolicy", EARTH.make(), seed=seed)
+    else:
+        model = learner_for(EARTH, Learner(), Settings(), 1_000_000, seed, None)
+    spaces, spent, best = Spaces.of(model), 0.0, 0.0
+    while spent < limit and best < 2000:
+        spent += seconds(lambda: model.learn(5000, reset_num_timesteps=False))
+        agent = AgentSnapshot.of(model)(spaces, "cpu")
+        best = max(best, np.mean(episode_returns(agent, EARTH.make, 5, seed=10_000)))
+    reached = bool(best >= 2000)
+    return {
+        "reached": reached,
+        "seconds": round(spent),
+        "steps": model.num_timesteps,
+        "best": round(best),
+    }
+
+
+def consolidation(folder, count):
+    """Labelling, scoring and pruning on defaults. The rows are a real run's, resampled with noise."""
+    rng = np.random.default_rng(0)
+    rows = Memory(folder).transitions("earth")
+    rows = rows[rng.integers(len(rows), size=count)]
+    noise = rng.normal(0, 0.05, rows.observations.shape) * rows.observations.std(0)
+    rows = replace(rows, observations=np.float32(rows.observations + noise), scores={})
+    model = SAC("MlpPolicy", EARTH.make(), buffer_size=1)
+    job = Experience(
+        Task(name="earth"), Spaces.of(model), *resolve({}), rows, AgentSnapshot.of(model), None
+    )
+    elapsed = seconds(lambda: consolidate(job, Weights(), None))
+    return {"seconds": elapsed, "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3}
+
+
+def evaluation_rates(folder):
+    """Steps a second over 20 episodes on Earth: evaluate_policy's and ours."""
+    steps = [0]
+
+    class Counted(gym.Wrapper):
+        def step(self, action):
+            steps[0] += 1
+            return self.env.step(action)
+
+    def rate(play):
+        steps[0] = 0
+        elapsed = seconds(play)
+        return steps[0] / elapsed
+
+    def rates(theirs, ours):
+        return (
+            rate(lambda: evaluate_policy(theirs, Monitor(Counted(gym.make("Hopper-v5"))), 20)),
+            rate(lambda: episode_returns(ours, lambda: Counted(EARTH.make()), 20, seed=0)),
+        )
+
+    memory, model = Memory(folder), SAC("MlpPolicy", EARTH.make(), buffer_size=1, seed=0)
+    memory.initialise(model, task="earth")
+    return {
+        "an SB3 actor": rates(model, AgentSnapshot.of(model)(Spaces.of(model), "cpu")),
+        "the memory policy": rates(memory.policy(), memory.policy()),
+    }
+
+
+def learning_seconds(folder, watched):
+    """Two tasks; with the callback, the second is learned while workers retrain and tune."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with Memory(shutil.copytree(folder, Path(scratch) / "run")) as memory:
+            model, total = FastSAC("MlpPolicy", EARTH.make(), seed=0), 0.0
+            for name, steps in [("first", 2_000), ("second", 12_000)]:
+
+                def learn(name=name, steps=steps):
+                    callback = BlastCallback(memory.path, name, eval_env=EARTH) if watched else None
+                    model.learn(steps, callback, reset_num_timesteps=False)
+
+                total += seconds(learn)
+        return total
+
+
+def api_seconds(scratch, tasks, count):
+    """Builds scratch/run through the API, and leaves a dataset and an agent for the commands."""
+    scratch, rng = Path(scratch), np.random.default_rng(0)
+    ant = EnvDescription(id="Ant-v5", max_episode_steps=50)
+    data = {
+        name: np.concatenate([column] * (count // 2500))
+        for name, column in random_steps(ant, 2500).items()
+    }
+    del data["next_observations"]
+    data["observations"] += rng.normal(0, 0.01, data["observations"].shape)
+    with h5py.File(scratch / "data.hdf5", "w") as file:
+        file.update(data)
+    agent = SAC("MlpPolicy", ant.make(), buffer_size=1, seed=0)
+    agent.save(scratch / "agent")
+    with Memory(scratch / "run") as memory:
+
+        def add(i):
+            memory.add(data, name=str(i), env=ant.updated(gravity=5 + i / 2), agent=agent)
+
+        adds = [seconds(lambda i=i: add(i)) for i in range(tasks)]
+        return {
+            "add, the first": adds[0],
+            "add, the last": adds[-1],
+            "transitions": seconds(memory.transitions),
+            "status": seconds(memory.status),
+        }
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -1,0 +1,28 @@
+"""Draws a run's retention curves: python scripts/plot_retention.py RUN OUT.png"""
+
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+from blast_agent.store.folder import RunFolder
+
+with RunFolder(Path(sys.argv[1])).read() as catalog:
+    tasks, points = catalog.tasks, catalog.measurements
+
+figure, axes = plt.subplots(
+    1, len(tasks), figsize=(4.6 * len(tasks), 3), sharex=True, squeeze=False, layout="constrained"
+)
+live = [point for point in points if point.source == "live_learner"]
+ends = [a.step for a, b in zip(live, live[1:], strict=False) if a.current_task != b.current_task]
+for task, axis in zip(tasks, axes[0], strict=True):
+    for source, style in [("live_learner", "default"), ("memory_policy", "steps-post")]:
+        curve = [p for p in points if p.source == source and task.name in p.returns]
+        steps, returns = [p.step / 1000 for p in curve], [p.returns[task.name].mean for p in curve]
+        axis.plot(steps, returns, marker=".", drawstyle=style, label=source.replace("_", " "))
+    axis.axhline(task.reference, color="grey", linestyle=":", label="reference")
+    for step in ends:
+        axis.axvline(step / 1000, color="lightgrey", zorder=0)
+    axis.set(title=task.name, xlabel="environment steps (thousands)", ylabel="return")
+axes[0, 0].legend(frameon=False)
+figure.savefig(sys.argv[2], dpi=110)
