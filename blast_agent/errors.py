@@ -9,7 +9,11 @@ class BlastError(ValueError):
     """Bad input, or a folder that cannot do what was asked of it."""
 
 
-class FolderBusyError(BlastError):
+class StorageError(BlastError):
+    """The run folder cannot be read or written, as when the disk is full."""
+
+
+class FolderBusyError(StorageError):
     """Another process is writing to the run folder, or nobody may."""
 
 

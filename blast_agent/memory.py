@@ -78,18 +78,18 @@ class Memory:
 
     @property
     def tasks(self) -> list[TaskRecord]:
-        self._owner.recording.wait()
+        self._owner.settle()
         with self._folder.read() as catalog:
             return catalog.tasks
 
     def status(self) -> Summary:
-        self._owner.recording.wait()
+        self._owner.settle()
         with self._folder.read() as catalog:
             return summarise(catalog)
 
     def transitions(self, task: str | None = None) -> Transitions:
         """The global buffer in task order, or one task's part of it."""
-        self._owner.recording.wait()
+        self._owner.settle()
         with self._folder.read() as catalog:
             tasks = catalog.tasks
             parts = [catalog.kept_rows(t) for t in tasks if task in (None, t.name)]
@@ -115,7 +115,7 @@ class Memory:
     ) -> TaskRecord:
         """Consolidate `data`, or without it a rollout of `agent` in `env`. A known name extends."""
         owner = self._owner
-        owner.recording.wait()
+        owner.settle()
         # A new folder appears only with its first task, so that bad input leaves nothing behind.
         with owner.writing() if self._folder.exists() else nullcontext():
             task = {"name": name, "params": task_params, "reference": reference}
@@ -134,7 +134,7 @@ class Memory:
         options = given(dict(options))
         if misplaced := sorted(options.keys() & _CONSOLIDATION_ONLY):
             raise BlastError(f"{misplaced[0]} is set when a task is consolidated, not afterwards")
-        self._owner.recording.wait()
+        self._owner.settle()
         with self._folder.read() as catalog:
             settings, tasks = catalog.settings, catalog.tasks
         if not tasks:
@@ -173,7 +173,7 @@ class Memory:
             return tuner.tune(owner, resolved, parallel=resolved.workers or default_workers())
 
     def _stored(self, policy_id: int | None) -> tuple[PolicyRecord, MemoryPolicy]:
-        self._owner.recording.wait()
+        self._owner.settle()
         with self._folder.read() as catalog:
             policies = {policy.id: policy for policy in catalog.policies}
             if not policies:
@@ -190,7 +190,7 @@ class Memory:
         if id is not None:
             return self._stored(id)[1]
         while True:
-            self._owner.recording.wait()
+            self._owner.settle()
             with self._folder.read() as catalog:
                 if current := catalog.current:
                     return retraining.load_policy(catalog, current)

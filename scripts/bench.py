@@ -131,7 +131,8 @@ def scoring(folder):
         result = job("consolidation", folder(), rows)
         share = result["seconds"] / (rows / rate)
         print(
-            f"{rows:,} rows: {result['seconds']:.1f} s, {share:.2%} of learning, {result['MB']:.0f} MB"
+            f"{rows:,} rows: {result['seconds']:.1f} s, {result['MB']:.0f} MB, "
+            f"{share:.2%} of the time to learn them"
         )
 
 

@@ -106,7 +106,7 @@ def seconds_to_reach(learner, seed, limit):
     if learner == "stock":
         model = SAC("MlpPolicy", EARTH.make(), seed=seed)
     else:
-        model = learner_for(EARTH, Learner(), Settings(), 1_000_000, seed, None)
+        model = learner_for(EARTH, Learner(), Settings(), 1_000_000, seed)
     spaces, spent, best = Spaces.of(model), 0.0, 0.0
     while spent < limit and best < 2000:
         spent += seconds(lambda: model.learn(5000, reset_num_timesteps=False))
@@ -122,7 +122,7 @@ def seconds_to_reach(learner, seed, limit):
 
 
 def consolidation(folder, count):
-    """Labelling, scoring and pruning on defaults. The rows are a real run's, resampled with noise."""
+    """Labelling, scoring and pruning on defaults, of a real run's rows resampled with noise."""
     rng = np.random.default_rng(0)
     rows = Memory(folder).transitions("earth")
     rows = rows[rng.integers(len(rows), size=count)]

@@ -1,6 +1,7 @@
 """Draws a run's retention curves: python scripts/plot_retention.py RUN OUT.png"""
 
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -14,7 +15,7 @@ figure, axes = plt.subplots(
     1, len(tasks), figsize=(4.6 * len(tasks), 3), sharex=True, squeeze=False, layout="constrained"
 )
 live = [point for point in points if point.source == "live_learner"]
-ends = [a.step for a, b in zip(live, live[1:], strict=False) if a.current_task != b.current_task]
+ends = [a.step for a, b in pairwise(live) if a.current_task != b.current_task]
 for task, axis in zip(tasks, axes[0], strict=True):
     for source, style in [("live_learner", "default"), ("memory_policy", "steps-post")]:
         curve = [p for p in points if p.source == source and task.name in p.returns]

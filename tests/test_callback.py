@@ -126,17 +126,7 @@ def test_tasks_across_set_env_save_and_load(tmp_path, reset):
     for name, env in envs.items():
         assert_witnessed(memory.transitions(name), log_in(env))
     assert [(t.name, t.rows_seen) for t in memory.tasks] == [("a", 50), ("b", 50), ("c", 50)]
-    assert logged(tmp_path / "logs/blast/live_learner")["return/a"] == [
-        25,
-        50,
-        50,
-        75,
-        100,
-        100,
-        125,
-        150,
-        150,
-    ]
+    assert logged(tmp_path / "logs/blast/live_learner")["return/a"] == list(range(25, 151, 25))
 
 
 def test_early_stopping_then_more_learning_extends_the_task(tmp_path):

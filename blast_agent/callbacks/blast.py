@@ -1,15 +1,18 @@
 """BlastCallback."""
 
+import math
 import os
+import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from blast_agent.callbacks.signals import StopSignals
 from blast_agent.callbacks.steps import StepReader, training_spaces
-from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
 from blast_agent.experience.recorder import Recorder
 from blast_agent.experience.sb3_agents import AgentSnapshot, refuse_unsupported
@@ -26,10 +29,11 @@ from blast_agent.selection.methods import resolve
 _WORKER_NICENESS = 10
 
 
-class _Boundaries(Schema):
+class _Options(Schema):
     boundary_every: PositiveCount | None
     boundary_key: str | None
     rollout_steps: PositiveCount
+    checkpoint_every: PositiveCount | None
 
 
 class BlastCallback(BaseCallback):
@@ -42,6 +46,9 @@ class BlastCallback(BaseCallback):
     environment, a Gymnasium id or an `EnvDescription`. Otherwise `env_factory(task_params)`
     makes it, as it does for tasks that earlier processes left. `settings` are those of
     docs/settings.md.
+
+    `checkpoint_every` also consolidates every so many steps, without ending the task. With
+    `handle_sigterm`, SIGTERM saves the steps so far and raises `SystemExit` from `learn()`.
     """
 
     def __init__(
@@ -56,16 +63,19 @@ class BlastCallback(BaseCallback):
         boundary_every: int | None = None,
         boundary_key: str | None = None,
         rollout_steps: int = DEFAULT_ROLLOUT_STEPS,
+        checkpoint_every: int | None = None,
+        handle_sigterm: bool = False,
         **settings: Any,
     ):
         super().__init__()
         self._settings, self._methods = resolve(settings)
         available_device(self._settings.device)
-        self._options = _Boundaries.parse(
+        self._options = _Options.parse(
             {
                 "boundary_every": boundary_every,
                 "boundary_key": boundary_key,
                 "rollout_steps": rollout_steps,
+                "checkpoint_every": checkpoint_every,
             }
         )
         if boundary_key and (boundary_every or eval_env is not None):
@@ -77,6 +87,7 @@ class BlastCallback(BaseCallback):
         self._owner = owner_of(folder)
         self._owner.niceness = _WORKER_NICENESS
         self._eval_env = eval_env
+        self._signals = StopSignals([signal.SIGTERM] if handle_sigterm else [])
         self._plan = self._planned(task, eval_env, task_params, reference)
         self._visits: dict[Any, Visit] = {}
         self._reader: StepReader | None = None
@@ -101,22 +112,28 @@ class BlastCallback(BaseCallback):
             self._end_visits()
         self._plan, self._eval_env = plan, eval_env
 
-    def _check(self, plan: Plan) -> EnvSnapshot | None:
+    def _check(self, plan: Plan) -> None:
         admit(self._owner, plan.task, self._spaces)
-        return plan.snapshot and fitted(plan.snapshot, self._spaces, plan.task.name)
+        if plan.snapshot:
+            fitted(plan.snapshot, self._spaces, plan.task.name)
 
     def _on_training_start(self) -> None:
-        if self._reader:  # the last `learn()` was interrupted
-            self._on_training_end()
+        if self._owner.unfinished:
+            self._owner.unfinished()
         refuse_unsupported(self.model.policy_class)
         owner, self._spaces = self._owner, training_spaces(self.training_env)
         self._check(self._plan)
         owner.rebuild_environments()
-        owner.acquire()
+        with owner.writing():
+            with owner.folder.write() as catalog:
+                catalog.set("settings", self._settings)
+                catalog.set("spaces", self._spaces)
+            self._signals.catch()
+            owner.acquire()
+        owner.recorder.start()
+        # SB3 tells callbacks nothing when `learn()` raises, and its steps must not be lost.
+        owner.unfinished = self._finish
         self._reader = StepReader(self.model)
-        with owner.folder.write() as catalog:
-            catalog.set("settings", self._settings)
-            catalog.set("spaces", self._spaces)
         if self.model.tensorboard_log:
             owner.dashboard.mirror = Path(self.model.tensorboard_log).absolute() / "blast"
         self._labels: list[Any] = [None] * self.training_env.num_envs
@@ -134,18 +151,26 @@ class BlastCallback(BaseCallback):
             return [self._owner.clock // every] * len(self._labels)
         return self._labels
 
+    def _plan_for(self, label: Any) -> Plan:
+        task, key = self._plan.task, self._options.boundary_key
+        if label is None:
+            return self._plan
+        name, params, reference = f"{task.name}-{label}", task.params, task.own_reference
+        if key:
+            name, params, reference = str(label), {**(params or {}), key: label}, None
+        try:
+            plan = self._planned(name, self._eval_env, params, reference)
+            self._check(plan)
+        except BlastError as error:  # too late to refuse: the rows are kept, unmeasured
+            self._owner.report(f"task {name!r} cannot be measured", error)
+            return plan_task(name, None, params, reference, None)
+        return plan
+
     def _open(self, label: Any) -> Visit:
-        plan, key = self._plan, self._options.boundary_key
-        if label is not None and key:
-            plan = self._planned(str(label), None, {**(plan.task.params or {}), key: label}, None)
-        elif label is not None:
-            task = plan.task
-            plan = self._planned(
-                f"{task.name}-{label}", self._eval_env, task.params, task.own_reference
-            )
-        owner, name = self._owner, plan.task.name
-        if snapshot := self._check(plan):
-            owner.environments[name] = snapshot
+        plan, owner = self._plan_for(label), self._owner
+        name = plan.task.name
+        if plan.snapshot:
+            owner.environments[name] = replace(plan.snapshot, frame_stack=self._spaces.frame_stack)
         if name not in owner.environments:
             owner.say_once(
                 "without eval_env the memory is consolidated and retrained, "
@@ -173,12 +198,22 @@ class BlastCallback(BaseCallback):
         )
 
     def _on_step(self) -> bool:
-        assert self._reader is not None
+        if self._reader is None:  # the memory was closed in mid-training
+            return True
         try:
             self._record(self._reader.read(self.locals))
         except Exception as error:
             self._owner.say_once(f"a step was not recorded: {error}")
+        if self._signals.received:
+            self._stop(self._signals.received)
         return True
+
+    def _stop(self, signal_number: int) -> None:
+        for visit in self._visits.values():
+            visit.save(AgentSnapshot.of(self.model))
+        self._visits.clear()
+        self._owner.close()
+        raise SystemExit(128 + signal_number)
 
     def _record(self, step: dict[str, Any]) -> None:
         labels, count = self._names(), len(self._labels)
@@ -187,23 +222,33 @@ class BlastCallback(BaseCallback):
         for label in labels:
             if label not in self._visits:
                 self._visits[label] = self._open(label)
-        self._owner.clock += count
         for label, visit in self._visits.items():
+            # Checked a step late, so that neither happens twice at a boundary.
+            if visit.steps and visit.steps % self._settings.eval_every < count:
+                visit.measure(AgentSnapshot.of(self.model))
+            if visit.steps - visit.saved_steps >= (self._options.checkpoint_every or math.inf):
+                visit.save(AgentSnapshot.of(self.model))
             here = [own == label for own in labels]
             visit.recorder.add(**step | {"valid": step["valid"] & here})
             visit.steps += count
-            if visit.steps % self._settings.eval_every < count:
-                visit.measure(AgentSnapshot.of(self.model))
+        self._owner.clock += count
 
     def _end_visits(self) -> None:
         while self._visits:
             self._visits.popitem()[1].end(AgentSnapshot.of(self.model))
 
-    def _on_training_end(self) -> None:
-        assert self._reader is not None
+    def _finish(self) -> None:
+        if self._reader is None:
+            return
         self._reader.close()
-        self._reader = None
+        self._reader = self._owner.unfinished = None
         try:
             self._end_visits()
         finally:
+            self._signals.release()
             self._owner.release()
+
+    def _on_training_end(self) -> None:
+        self._finish()
+        if self._signals.received:  # after the last step
+            self._stop(self._signals.received)

@@ -1,6 +1,7 @@
 """The commands: a thin layer on the Python API, which each imports only when it runs."""
 
 import json
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,8 +110,13 @@ def run(
     from blast_agent.online.runner import run_stream
 
     torch.set_num_threads(1)  # the other cores are the workers'
-    with progress_bars() as listener:
-        memory = run_stream(parsed, out, listener, resume)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with progress_bars() as listener:
+            memory = run_stream(parsed, out, listener, resume)
+    except (SystemExit, KeyboardInterrupt):
+        err.print("Stopped. To go on, repeat the command with --resume.")
+        raise
     summary = memory.status()
     next_steps = [command("tensorboard", "--logdir", out / "tensorboard")]
     if summary["memory_policy"]:
@@ -324,7 +330,9 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write the policy as ONNX and as a PyTorch program, and the global buffer as HDF5."""
-    out = out or folder / "export"
+    from blast_agent.store.folder import unlinked
+
+    out = out or unlinked(folder / "export")
     with _open(folder, env_factory) as memory:
         manifest = memory.export(out, o.listed(formats) or [], policy=policy, task=task)
     files = [str(out / file) for file in (*manifest["files"].values(), "manifest.json")]

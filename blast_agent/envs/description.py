@@ -1,5 +1,6 @@
 """A registered environment and its physics, as data that a catalog can hold."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -74,11 +75,12 @@ class EnvDescription(Schema):
     def stored_factory(self) -> EnvFactory | None:
         """For a description read from a folder: None unless the id is already registered.
 
-        Gymnasium imports the module of a `module:Name` id, which a folder must not bring about.
+        A folder must not have a module imported, as Gymnasium does for a `module:Name` id, nor a
+        file outside it read, as a path in `kwargs` would.
         """
         import gymnasium
 
         name = self.id.rpartition(":")[2]
-        if name not in gymnasium.registry:
+        if name not in gymnasium.registry or "/" in json.dumps(self.kwargs):
             return None
         return partial(EnvDescription.make, self.model_copy(update={"id": name}))

@@ -82,6 +82,7 @@ class Stream(_Conditions):
     shuffle: bool = False
     seed: Count = 0
     wait: Annotated[float, Field(ge=0)] = 60
+    checkpoint_seconds: Annotated[float, Field(gt=0)] = 120
     learner: Learner = Learner()
     memory: Settings = Settings()
 

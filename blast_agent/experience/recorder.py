@@ -31,8 +31,9 @@ class Recorder:
 
     def __init__(self, spaces: Spaces, env_count: int, capacity: int, from_reset: bool):
         self._length = max(capacity // env_count, 1)
-        self._from_reset = from_reset
-        self._count = 0
+        self._shape = (spaces, env_count, capacity)
+        self._just_reset = from_reset
+        self.count = 0
         self.not_finite = 0
 
         def ring(shape: tuple[int, ...], dtype: str) -> Array:
@@ -48,30 +49,43 @@ class Recorder:
                 "next_observations": observations(),
                 "actions": ring(spaces.action_shape, spaces.action_dtype),
                 "rewards": ring((), "float32"),
-                **{flag: ring((), "bool") for flag in ("terminals", "timeouts", "valid")},
+                **{flag: ring((), "bool") for flag in ("terminals", "timeouts", "valid", "resets")},
             }
         )
 
     def add(self, **step: Any) -> None:
         """One value of each column for each environment; rows that are not `valid` are left out."""
+        step["resets"], self._just_reset = self._just_reset, False
         for name, values in flat_columns(step).items():
-            self._rings[name][self._count % self._length] = values
-        self._count += 1
+            self._rings[name][self.count % self._length] = values
+        self.count += 1
+
+    def successor(self) -> "Recorder":
+        """An empty recorder for the steps that follow."""
+        return Recorder(*self._shape, from_reset=self._just_reset)
+
+    def rings(self) -> dict[str, Array]:
+        """The filled part of each column, as (steps, environments, ...) in ring order."""
+        return {name: ring[: self.count] for name, ring in self._rings.items()}
+
+    def restore(self, rings: Mapping[str, Array], count: int) -> None:
+        for name, ring in self._rings.items():
+            ring[:count] = rings[name]
+        self.count = count
 
     def transitions(self) -> Transitions:
-        wrapped = self._count > self._length
-        position = self._count % self._length if wrapped else self._count
+        wrapped = self.count > self._length
+        position = self.count % self._length if wrapped else self.count
         columns = nested_columns(unrolled(self._rings, position, wrapped))
         valid, finite = columns.pop("valid"), finite_rows(columns)
         self.not_finite = int((valid & ~finite).sum())
         valid &= finite
-        ended = columns["terminals"] | columns["timeouts"]
-        fragments = ~np.roll(valid | ended, 1)
-        firsts = slice(None, None, max(min(self._count, self._length), 1))
-        fragments[firsts] = wrapped or not self._from_reset
-        # An environment's last row must end its episode even when nothing marks it so.
-        breaks = ~np.roll(valid, 1)
-        breaks[firsts] = True
+        # Each environment's first row follows nothing, and neither does the row after a gap.
+        firsts = np.arange(len(valid)) % max(min(self.count, self._length), 1) == 0
+        resets = columns.pop("resets")
+        breaks = firsts | resets | ~np.roll(valid, 1)
+        after_end = np.roll(columns["terminals"] | columns["timeouts"], 1) & ~firsts
+        fragments = breaks & ~resets & ~after_end
         return Transitions.from_steps(
             **rows_of(columns, valid), breaks=breaks[valid], fragment_starts=fragments[valid]
         )

@@ -63,7 +63,7 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
         return {}
 
     def _proposals(self, batch: AnchoredBatch) -> tuple[Tensor, Tensor]:
-        """(N, 3K, A) actions from the policy now, the policy next and at random; their densities."""
+        """(N, 3K, A) actions from the policy now, next and at random, and their log densities."""
         draws = [
             build_squashed_gaussian_distribution(self.actor(states)).sample_n_with_log_prob(
                 self._n_action_samples

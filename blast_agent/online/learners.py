@@ -50,9 +50,8 @@ def learner_for(
     settings: Settings,
     steps: int,
     seed: int,
-    previous: OffPolicyAlgorithm | None,
 ) -> OffPolicyAlgorithm:
-    """Each task starts with an empty local buffer; `start = "carry"` keeps everything else."""
+    """A new learner with an empty local buffer."""
     env = DummyVecEnv([partial(_monitored, description)] * config.n_envs)
     spaces = Spaces.of(env)
     algorithm: Any = (
@@ -67,8 +66,15 @@ def learner_for(
         seed=seed,
         device=settings.device,
     )
-    if previous and config.start == "carry":
-        model.set_parameters(previous.get_parameters())  # type: ignore[arg-type]
-        if isinstance(model, FastSAC) and isinstance(previous, FastSAC):
-            model.log_ent_coef.data.copy_(previous.log_ent_coef.data)  # type: ignore[union-attr]
     return model
+
+
+def learned_state(model: Any) -> dict[str, Any]:
+    """Networks, optimizers and SAC's entropy coefficient, as tensors."""
+    return {"parameters": model.get_parameters(), "entropy": getattr(model, "log_ent_coef", None)}
+
+
+def set_learned_state(model: Any, state: dict[str, Any]) -> None:
+    model.set_parameters(state["parameters"])
+    if state["entropy"] is not None:
+        model.log_ent_coef.data.copy_(state["entropy"].data)

@@ -7,11 +7,12 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from blast_agent.callbacks.blast import BlastCallback
 from blast_agent.envs.stream import Stream, StreamTask
 from blast_agent.errors import BlastError
 from blast_agent.memory import Memory
-from blast_agent.online.learners import LearnerLog, learner_for
+from blast_agent.online.checkpoints import CheckpointingCallback, read_checkpoint
+from blast_agent.online.learners import LearnerLog, learned_state, learner_for, set_learned_state
+from blast_agent.pipeline.boundaries import improve
 from blast_agent.pipeline.owner import Owner, owner_of
 from blast_agent.precision import available_device
 from blast_agent.seeds import derive
@@ -20,7 +21,6 @@ from blast_agent.spaces import Spaces
 from blast_agent.tuning.workers import Listener
 
 _CURVE_POINTS = 10  # for each visit, at least
-_LOG_EVERY_EPISODES = 4
 
 
 class _Progress(BaseCallback):
@@ -75,6 +75,25 @@ def _finished_visits(owner: Owner, plan: dict[str, Any], resume: bool) -> int:
     return known
 
 
+def _take_up(
+    owner: Owner, plan: dict[str, Any], spaces: Spaces, finished: int
+) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The last finished visit's learner, or the checkpoint of the visit under way, if either."""
+    with owner.folder.write() as catalog:
+        catalog.set("stream", plan)
+        catalog.set("spaces", spaces)
+        checkpoint = catalog.checkpoint
+        saved = read_checkpoint(catalog, checkpoint) if checkpoint else None
+        under_way = checkpoint.steps if checkpoint and checkpoint.visit == finished + 1 else 0
+        if finished < len(plan["visits"]):
+            step = catalog.steps + under_way
+            catalog.forget_measurements_after(step)
+            owner.dashboard.rewind(step)
+    if under_way:
+        return None, saved
+    return saved and saved["learned"], None
+
+
 def run_stream(stream: Stream, out: Path, listener: Listener, resume: bool = False) -> Memory:
     visits, memory, owner = stream.visits(), Memory(out), owner_of(out)
     options: Mapping[str, Any] = stream.memory.model_dump(exclude_unset=True) | {
@@ -92,26 +111,40 @@ def run_stream(stream: Stream, out: Path, listener: Listener, resume: bool = Fal
 
     with owner.writing(), memory:
         finished = _finished_visits(owner, plan, resume)
-        with owner.folder.write() as catalog:
-            catalog.set("stream", plan)
-            catalog.set("spaces", spaces)
-        model = None
+        carried, saved = _take_up(owner, plan, spaces, finished)
+        if finished:
+            owner.rebuild_environments()
+            improve(owner, settings, owner.boundaries)
         for number, task in list(enumerate(visits, 1))[finished:]:
             assert task.steps is not None
             seed = derive(stream.seed, "learner", number)
-            model = learner_for(task.description, stream.learner, settings, task.steps, seed, model)
+            model = learner_for(task.description, stream.learner, settings, task.steps, seed)
             model.set_logger(Logger(None, [LearnerLog(owner.dashboard, owner.clock)]))
+            if carried and stream.learner.start == "carry":
+                set_learned_state(model, carried)
             eval_every = min(settings.eval_every, max(task.steps // _CURVE_POINTS, 100))
-            blast = BlastCallback(
+            blast = CheckpointingCallback(
                 out,
                 task.name,
                 eval_env=task.description,
                 reference=task.reference,
+                number=number,
+                seconds=stream.checkpoint_seconds,
+                saved=saved,
                 **{"eval_every": eval_every, **options},
             )
+            blast.prepare(model)
             progress = _Progress(listener, f"{number}/{len(visits)} {task.name}", task.steps)
-            model.learn(task.steps, [blast, progress], log_interval=_LOG_EVERY_EPISODES)
+            model.learn(
+                task.steps - model.num_timesteps, [blast, progress], reset_num_timesteps=False
+            )
             model.get_env().close()  # type: ignore[union-attr]
+            carried, saved = learned_state(model), None
+        owner.settle()
+        if stream.learner.start == "reset":  # a carried learner is needed if tasks are appended
+            with owner.folder.write() as catalog:
+                catalog.set("checkpoint", None)
+            owner.folder.sweep()
         if settings.retrain == "boundary":
             memory.policy()
         memory.close(stream.wait)

@@ -1,15 +1,16 @@
 """What the owner does with a task's experience and with snapshots of the live learner."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from blast_agent.envs.description import EnvFactory
-from blast_agent.errors import BlastError
+from blast_agent.errors import BlastError, StorageError
 from blast_agent.evaluation.episodes import episode_returns
 from blast_agent.experience.agent import AgentSource
 from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.pipeline.owner import Owner, default_workers
-from blast_agent.pipeline.retraining import ensure_policy, policy_point
+from blast_agent.pipeline.retraining import draw_policy, ensure_policy
 from blast_agent.pipeline.tuner import tune
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import BUILT_IN
@@ -57,7 +58,8 @@ def absorb(owner: Owner, job: Experience, step: int | None = None) -> TaskRecord
             catalog.set("steps", step)
             tasks = catalog.tasks
             undrawn = [] if earlier else [m for m in catalog.measurements if m.current_task == name]
-        owner.folder.sweep()
+        with suppress(StorageError):  # the rows are saved, and a later sweep will do
+            owner.folder.sweep()
         owner.pruners[job.methods.pruner_name] = job.methods.pruner
         owner.dashboard.buffer(step, tasks)
         owner.dashboard.scores(step, name, done.pool.scores)
@@ -78,6 +80,8 @@ def absorb_or_salvage(owner: Owner, job: Experience, step: int) -> None:
         try:
             absorb(owner, attempt, step)
             return
+        except StorageError:
+            raise  # nothing is wrong with the rows, which the owner keeps for another try
         except Exception as error:
             owner.report(f"consolidating {job.task.name!r} failed; trying again {next_way}", error)
     absorb(owner, replace(job, methods=BUILT_IN, agent=None, make_env=None), step)
@@ -101,15 +105,15 @@ def record_live(owner: Owner, step: int, task: str, returns: dict[str, Returns])
     point = Measurement(source="live_learner", step=step, current_task=task, returns=returns)
     with owner.folder.write() as catalog:
         catalog.append(point)
-        tasks, policy = catalog.tasks, catalog.promoted
-        owner.dashboard.measurement(point, tasks)
-        if policy:  # unchanged since its promotion, but a curve needs points
-            owner.dashboard.measurement(policy_point(policy, step), tasks)
+        owner.dashboard.measurement(point, catalog.tasks)
+        policy, drawn = catalog.current, catalog.latest_measurement("memory_policy")
+        if policy and (drawn is None or drawn.step < step):
+            draw_policy(owner, catalog, policy, step)  # unchanged, but a curve needs points
 
 
 def improve(owner: Owner, settings: Settings, boundary: int) -> None:
     """Retrain and tune in the background, unless a later boundary is about to do so."""
-    if settings.retrain != "boundary":
+    if settings.retrain != "boundary" or owner.unsaved:
         return
 
     def refresh() -> None:
@@ -118,7 +122,8 @@ def improve(owner: Owner, settings: Settings, boundary: int) -> None:
 
     def search() -> None:
         if owner.boundaries == boundary:
-            tune(owner, settings, parallel=settings.workers or max(default_workers() - 1, 1))
+            parallel = settings.workers or max(default_workers() - 1, 1)
+            tune(owner, settings, parallel, in_all=True)
 
     owner.improving.submit("retraining", refresh)
     if settings.trials:

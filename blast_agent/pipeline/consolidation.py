@@ -105,6 +105,19 @@ def _sample(rows: Transitions, count: int, rng: np.random.Generator) -> Transiti
     return rows[np.sort(rng.permutation(len(rows))[:count])]
 
 
+def _without(rows: Transitions, known: Transitions, spaces: Spaces) -> Transitions:
+    """A job that restarts from the same seed takes the same steps again."""
+    if not (rows and known):
+        return rows
+
+    def keys(part: Transitions) -> Array:
+        seen = map(spaces.features, (part.observations, part.next_observations))
+        table = np.hstack([*seen, spaces.encode_actions(part.actions)])
+        return table.view(f"V{table[0].nbytes}")[:, 0]
+
+    return rows[~np.isin(keys(rows), keys(known))]
+
+
 def selection_rng(seed: int, task: str) -> np.random.Generator:
     """The same for every λ, so that trials differ by their weights and not by luck."""
     return generator(seed, "select", task)
@@ -128,8 +141,9 @@ def consolidate(
     seen = len(rows) + (old.rows_seen if old else 0)
     size = min(round(settings.pool * settings.rows_to_keep(seen)), seen)
     rng = generator(settings.seed, "pool", name, seen)
-    old_rows = _sample(old_pool, round(size * (1 - len(rows) / seen)), rng)
-    new_rows = _sample(rows, size - len(old_rows), rng)
+    share = min(round(size * (1 - len(rows) / seen)), len(old_pool))
+    new_rows = _without(_sample(rows, size - share, rng), old_pool, job.spaces)
+    old_rows = _sample(old_pool, size - len(new_rows), rng)
     episodes_before = old.episodes_seen if old else 0
     new_rows = replace(new_rows, episodes=new_rows.episodes + episodes_before)
     pool = Transitions.concatenate([old_rows, new_rows])

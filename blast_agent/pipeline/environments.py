@@ -63,8 +63,9 @@ class Environments(dict[str, EnvSnapshot]):
             if task.name in self:
                 continue
             source: Any = task.env.stored_factory() if task.env else None
-            if source is None and self.factory and task.params is not None:
-                source = partial(self.factory, dict(task.params))
+            params = task.env.model_dump() if task.env and task.params is None else task.params
+            if source is None and self.factory and params is not None:
+                source = partial(self.factory, dict(params))
             if source:
                 self[task.name] = fitted(EnvSnapshot.of(source), spaces, task.name)
 

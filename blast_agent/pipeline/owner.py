@@ -5,19 +5,20 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from loky import cpu_count
 
-from blast_agent.errors import BlastError, FolderBusyError
+from blast_agent.errors import BlastError, FolderBusyError, StorageError
 from blast_agent.pipeline.environments import Environments
 from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.selection.pruners import PRUNERS
-from blast_agent.store.folder import RunFolder
+from blast_agent.store.folder import RunFolder, unlinked
 from blast_agent.tuning.workers import Listener, Workers
 
 log = logging.getLogger("blast_agent")
@@ -61,7 +62,7 @@ class Owner:
 
     def __init__(self, path: Path):
         self.folder = RunFolder(path)
-        self.dashboard = Dashboard(path / "tensorboard")
+        self.dashboard = Dashboard(path / "tensorboard", self.say_once)
         self.environments = Environments()
         self.pruners = dict(PRUNERS)
         self.problems: list[str] = []
@@ -73,6 +74,8 @@ class Owner:
         self.retraining = threading.RLock()
         # Two lanes with their own workers: rows never wait for a long training to be saved.
         self.recording, self.improving = Lane(self), Lane(self)
+        self.unsaved: deque[Callable[[], None]] = deque()  # consolidations, oldest first
+        self.unfinished: Callable[[], None] | None = None  # ends a `learn()` that was cut off
         self._pools: dict[str, Workers] = {}
         self._said: set[str] = set()
         self._mutex = threading.RLock()
@@ -90,6 +93,7 @@ class Owner:
         path, name_file = self.folder.path, self.folder.path / "writer.pid"
         try:
             path.mkdir(parents=True, exist_ok=True)
+            unlinked(Path(self._lock.lock_file)), unlinked(name_file)
             self._lock.acquire()
         except Timeout:
             holder = name_file.read_text()[:20] if name_file.is_file() else "?"
@@ -97,8 +101,8 @@ class Owner:
         except OSError as error:
             raise FolderBusyError(f"cannot write to {path}: {error.strerror}") from error
         try:
-            name_file.unlink(missing_ok=True)
-            name_file.write_text(str(os.getpid()))
+            with suppress(OSError):  # only a courtesy, which a full disk may refuse
+                name_file.write_text(str(os.getpid()))
             self.clock = 0
             if self.folder.exists():
                 with self.folder.read() as catalog:
@@ -160,6 +164,25 @@ class Owner:
             self._said.add(message)
             log.warning("blast-agent: %s", message)
 
+    def save_in_order(self) -> None:
+        """A consolidation that the folder refuses stays in line, ahead of later ones."""
+        while self.unsaved:
+            job = self.unsaved.popleft()
+            try:
+                job()
+            except StorageError:
+                self.unsaved.appendleft(job)
+                raise
+
+    def settle(self) -> None:
+        """Return once every consolidation so far is in the folder."""
+        self.recording.wait()
+        if self.unsaved:
+            self.recording.submit("saving rows", self.save_in_order)
+            self.recording.wait()
+        if self.unsaved:
+            raise StorageError(f"rows are still waiting to be saved: {self.problems[-1]}")
+
     def wait(self, timeout: float | None = None) -> bool:
         start = time.monotonic()
         if not self.recording.wait(timeout):
@@ -174,7 +197,10 @@ class Owner:
         try:
             for pool in training:
                 pool.close()
+            if self.unfinished:
+                self.unfinished()
             self.wait()
+            self.settle()
         finally:
             if "recording" in self._pools:
                 self._pools.pop("recording").close()
@@ -186,7 +212,8 @@ _OWNERS: dict[Path, Owner] = {}
 
 def _close_all() -> None:
     for owner in _OWNERS.values():
-        owner.close()
+        with suppress(StorageError):  # already reported, and other folders may fare better
+            owner.close()
 
 
 def owner_of(folder: str | os.PathLike[str]) -> Owner:

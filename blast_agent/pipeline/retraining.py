@@ -152,7 +152,7 @@ def _promote(
     with owner.folder.write() as catalog:
         if coverage_of(catalog.tasks) != coverage_of(tasks):
             return None
-        last, live = catalog.promoted, catalog.latest_live_measurement
+        last = catalog.promoted
         record = PolicyRecord(
             id=last.id + 1 if last else 1,
             file=catalog.save(candidate.policy.arrays),
@@ -167,18 +167,20 @@ def _promote(
         catalog.set("weights", record.weights)
         for task in tasks:
             catalog.put_task(task, candidate.kept[task.name])
-        step = max(catalog.steps, live.step if live else 0)
-        point = policy_point(record, step)
-        catalog.append(point)
-        owner.dashboard.measurement(point, tasks)
+        live, drawn = map(catalog.latest_measurement, ("live_learner", "memory_policy"))
+        # One step on if need be: a curve has one value at each step.
+        step = max(catalog.steps, live.step if live else 0, drawn.step + 1 if drawn else 0)
+        draw_policy(owner, catalog, record, step)
         owner.dashboard.weights(step, record.weights, heuristic_names(tasks))
     return record
 
 
-def policy_point(policy: PolicyRecord, step: int) -> Measurement:
-    return Measurement(
+def draw_policy(owner: Owner, catalog: Catalog, policy: PolicyRecord, step: int) -> None:
+    point = Measurement(
         source="memory_policy", step=step, current_task=policy.tasks[-1], returns=policy.returns
     )
+    catalog.append(point)
+    owner.dashboard.measurement(point, catalog.tasks)
 
 
 def ensure_policy(owner: Owner, settings: Settings) -> None:

@@ -34,8 +34,11 @@ def obstacle(problem: Problem) -> str | None:
     return unmeasured(problem.records, problem.environments)
 
 
-def tune(owner: Owner, settings: Settings, parallel: int) -> Tuned:
-    """Runs `settings.trials` more trials, fewer if the owner's deadline or new rows come first."""
+def tune(owner: Owner, settings: Settings, parallel: int, in_all: bool = False) -> Tuned:
+    """Runs `settings.trials` more trials, or with `in_all` until these rows have had that many.
+
+    The owner's deadline, or new rows, end the round early.
+    """
     boundaries = owner.boundaries
     with owner.folder.read() as catalog:
         problem, incumbent = read_problem(owner, catalog, settings), catalog.weights
@@ -50,14 +53,14 @@ def tune(owner: Owner, settings: Settings, parallel: int) -> Tuned:
     }
     history = [t for t in earlier if all(getattr(t, k) == v for k, v in conditions.items())]
     new: list[TrialRecord] = []
-    round_seconds = 0.0
+    wanted, round_seconds = settings.trials - len(history) * in_all, 0.0
 
-    while len(new) < settings.trials and owner.boundaries == boundaries:
+    while len(new) < wanted and owner.boundaries == boundaries:
         start = time.monotonic()
         if start + _ROUNDS_TO_ADOPT * round_seconds > owner.deadline:
             break
-        owner.listener("tuning λ", len(new), settings.trials)
-        count = min(parallel, settings.trials - len(new))
+        owner.listener("tuning λ", len(new), wanted)
+        count = min(parallel, wanted - len(new))
         proposals = workers.run(
             search.propose, names, history + new, incumbent, count, problem.seed
         )

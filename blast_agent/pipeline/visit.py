@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from blast_agent.experience.agent import AgentSource
 from blast_agent.experience.recorder import Recorder
@@ -22,8 +23,9 @@ class Visit:
     experience: Experience  # without rows or agent until the boundary
     recorder: Recorder
     steps: int = 0
-    _best: AgentSource | None = None
-    _best_return: float = -math.inf
+    saved_steps: int = 0
+    best: AgentSource | None = None
+    best_return: float = -math.inf
 
     @property
     def name(self) -> str:
@@ -43,8 +45,8 @@ class Visit:
     def _audition(self, agent: AgentSource, everywhere: bool) -> dict[str, Returns]:
         """SAC's last policy is often not its best, so every measured one is a candidate."""
         returns = self._play(agent, everywhere, "curve", CURVE_EPISODES)
-        if self.name in returns and returns[self.name].mean >= self._best_return:
-            self._best, self._best_return = agent, returns[self.name].mean
+        if self.name in returns and returns[self.name].mean >= self.best_return:
+            self.best, self.best_return = agent, returns[self.name].mean
         return returns
 
     def measure(self, agent: AgentSource) -> None:
@@ -56,33 +58,47 @@ class Visit:
 
         owner.recording.submit("measuring the learner", job)
 
-    def end(self, agent: AgentSource) -> None:
-        owner, step, settings = self.owner, self.owner.clock, self.experience.settings
-        boundary = owner.boundaries = owner.boundaries + 1
-        choose = settings.local_policy == "best"
+    def save(self, agent: AgentSource) -> None:
+        """Consolidate the steps since the last save, as a revision of the task."""
+        owner, step, steps = self.owner, self.owner.clock, self.steps - self.saved_steps
+        if not steps:
+            return
+        recorder, self.recorder, self.saved_steps = (
+            self.recorder,
+            self.recorder.successor(),
+            self.steps,
+        )
+        owner.boundaries += 1
+        choose = self.experience.settings.local_policy == "best"
 
         def audition() -> None:
-            if choose and self._best:
+            if choose and self.best:
                 self._audition(agent, everywhere=False)
 
         def consolidate() -> None:
             job = replace(
                 self.experience,
-                rows=self.recorder.transitions(),
-                agent=self._best if choose and self._best else agent,
-                rollout_steps=min(self.experience.rollout_steps, self.steps),
+                rows=recorder.transitions(),
+                agent=self.best if choose and self.best else agent,
+                rollout_steps=min(self.experience.rollout_steps, steps),
             )
-            if self.recorder.not_finite:
+            if recorder.not_finite:
                 owner.say_once(
-                    f"left out {self.recorder.not_finite} rows of {self.name!r}: NaN or infinite"
+                    f"left out {recorder.not_finite} rows of {self.name!r}: NaN or infinite"
                 )
-            absorb_or_salvage(owner, job, step)
-            improve(owner, settings, boundary)
+            owner.unsaved.append(partial(absorb_or_salvage, owner, job, step))
+            owner.save_in_order()
+
+        owner.recording.submit("measuring the learner", audition)
+        owner.recording.submit(f"consolidating {self.name!r}", consolidate)
+
+    def end(self, agent: AgentSource) -> None:
+        self.save(agent)
+        owner, step, settings = self.owner, self.owner.clock, self.experience.settings
 
         def measure() -> None:
             if returns := self._play(agent, True, "report", settings.training.episodes):
                 record_live(owner, step, self.name, returns)
 
-        owner.recording.submit("measuring the learner", audition)
-        owner.recording.submit(f"consolidating {self.name!r}", consolidate)
+        owner.recording.submit("retraining", partial(improve, owner, settings, owner.boundaries))
         owner.recording.submit("measuring the learner", measure)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -29,7 +30,7 @@ def check_request(formats: Sequence[str], out: Path) -> None:
     if "onnx" in formats and not find_spec("onnxscript"):
         raise BlastError("ONNX needs `pip install onnx onnxscript`; or ask for formats torch,hdf5")
     for file in (MANIFEST, *FILES.values()):
-        if (out / file).exists():
+        if os.path.lexists(out / file):
             raise BlastError(f"{out / file} already exists: export to another folder")
 
 

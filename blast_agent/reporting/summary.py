@@ -38,7 +38,7 @@ def summarise(
 ) -> Summary:
     """`policy` and its `returns` default to the promoted one and those measured at promotion."""
     tasks, policy = catalog.tasks, policy or catalog.promoted
-    live = catalog.latest_live_measurement
+    live = catalog.latest_measurement("live_learner")
     names, weights = heuristic_names(tasks), catalog.weights
     memory_policy = policy and {
         "id": policy.id,
@@ -71,6 +71,7 @@ def summarise(
         "bytes": {
             "pools": sum(catalog.size(task.pool) for task in tasks),
             "policies": sum(map(catalog.size, {policy.file for policy in catalog.policies})),
+            "checkpoint": catalog.size(saved.file) if (saved := catalog.checkpoint) else 0,
         },
         "settings": catalog.settings.model_dump(mode="json"),
         "stream": catalog.get("stream"),

@@ -1,15 +1,27 @@
 """TensorBoard logs. The same tag in two runs is what puts two policies in one chart."""
 
+import io
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from blast_agent.errors import BlastError
 from blast_agent.evaluation.retention import forgetting_loss, normalised, sequential_forgetting
 from blast_agent.selection.weights import Weights
+from blast_agent.store.folder import unlinked, write_durably
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
 from blast_agent.transitions import Array
+
+
+def _records(events: Iterable[Any]) -> bytes:
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    file = io.BytesIO()
+    for event in events:
+        RecordWriter(file).write(event.SerializeToString())
+    return file.getvalue()
 
 
 def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
@@ -18,24 +30,43 @@ def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[st
 
 
 class Dashboard:
-    def __init__(self, directory: Path):
+    """Curves are not worth a run: a log that cannot be written is reported and skipped."""
+
+    def __init__(self, directory: Path, warn: Callable[[str], None]):
         self.directory = directory
         self.mirror: Path | None = None  # a user's own log directory, which gets a copy
-        self._writers: dict[Path, Any] = {}
+        self._warn = warn
+        self._files: dict[Path, Path] = {}
         self._lock = threading.Lock()
 
     def _write(self, run: str, step: int, summaries: Sequence[Any]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        with self._lock:
-            for root in filter(None, (self.directory, self.mirror)):
-                if root / run not in self._writers:
-                    self._writers[root / run] = EventFileWriter(str(root / run), 1000)
-                writer = self._writers[root / run]
-                for summary in summaries:
-                    writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
-                writer.flush()
+        now = time.time()
+        events = _records(Event(wall_time=now, step=step, summary=s) for s in summaries)
+        for root in filter(None, (self.directory, self.mirror)):
+            try:
+                with self._lock:
+                    directory, header = unlinked(unlinked(root) / run), b""
+                    if directory not in self._files:
+                        directory.mkdir(parents=True, exist_ok=True)
+                        self._files[directory] = directory / f"events.out.tfevents.{now:.6f}"
+                        header = _records([Event(wall_time=now, file_version="brain.Event:2")])
+                    with self._files[directory].open("ab") as file:
+                        file.write(header + events)
+            except (OSError, BlastError) as error:
+                self._files.pop(root / run, None)
+                self._warn(f"TensorBoard logs are incomplete: {error}")
+
+    def rewind(self, step: int) -> None:
+        """Drop what was logged after `step`, which a resumed run is about to log again."""
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        for run in ("learner", "live_learner", "memory_policy"):
+            for file in unlinked(unlinked(self.directory) / run).glob("events.out.tfevents.*"):
+                events = list(LegacyEventFileLoader(str(unlinked(file))).Load())
+                if any(event.step > step for event in events):
+                    write_durably(file, _records(e for e in events if e.step <= step))
 
     def scalars(self, run: str, step: int, values: Mapping[str, float | None]) -> None:
         from tensorboard.plugins.scalar.summary_v2 import scalar_pb
@@ -76,6 +107,6 @@ class Dashboard:
         self.scalars("tuning", number, tags | {"tuning/loss": trial.loss})
 
     def close(self) -> None:
+        """Later events go to new files, as TensorBoard follows only the newest in a directory."""
         with self._lock:
-            while self._writers:
-                self._writers.popitem()[1].close()
+            self._files.clear()

@@ -14,12 +14,13 @@ import numpy as np
 import safetensors.numpy
 from pydantic import ValidationError
 
-from blast_agent.errors import BlastError
+from blast_agent.errors import BlastError, StorageError
 from blast_agent.schema import Schema
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import (
+    Checkpoint,
     Measurement,
     PolicyRecord,
     TaskRecord,
@@ -44,8 +45,14 @@ _TABLE_OF: dict[type[Schema], str] = {
     TrialRecord: "trials",
     Measurement: "measurements",
 }
-_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(safetensors|partial)")
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.safetensors|writing\.partial")
 R = TypeVar("R", bound=Schema)
+
+
+def unlinked(path: Path) -> Path:
+    if path.is_symlink():
+        raise BlastError(f"{path} is a link, which could lead out of the run folder")
+    return path
 
 
 class RunFolder:
@@ -61,13 +68,15 @@ class RunFolder:
     @contextmanager
     def _transaction(self, begin: str) -> Iterator["Catalog"]:
         try:
-            connection = sqlite3.connect(self.path / CATALOG, timeout=120, isolation_level=None)
+            connection = sqlite3.connect(
+                unlinked(self.path / CATALOG), timeout=120, isolation_level=None
+            )
             with closing(connection), connection:
                 connection.execute("PRAGMA trusted_schema = OFF")
                 connection.execute(begin)
                 yield Catalog(self.path, connection)
         except (sqlite3.Error, ValidationError, json.JSONDecodeError) as error:
-            raise BlastError(f"cannot use {self.path / CATALOG}: {error}") from error
+            raise StorageError(f"cannot use {self.path / CATALOG}: {error}") from error
 
     @contextmanager
     def read(self) -> Iterator["Catalog"]:
@@ -90,9 +99,9 @@ class RunFolder:
         """Delete our own files that nothing names: old pools, and leftovers of a crash."""
         with self.write() as catalog:  # so that no file is between its writing and its naming
             named = {t.pool for t in catalog.tasks} | {p.file for p in catalog.policies}
+            named |= {checkpoint.file} if (checkpoint := catalog.checkpoint) else set()
             for file in catalog.arrays.glob("*"):
-                stale = file.stem not in named or file.suffix == ".partial"
-                if stale and _OUR_FILE.fullmatch(file.name):
+                if file.stem not in named and _OUR_FILE.fullmatch(file.name):
                     file.unlink()
 
 
@@ -165,11 +174,10 @@ class Catalog:
     def measurements(self) -> list[Measurement]:
         return self._all(Measurement)
 
-    @property
-    def latest_live_measurement(self) -> Measurement | None:
+    def latest_measurement(self, source: str) -> Measurement | None:
         rows = self._sql("SELECT record FROM measurements ORDER BY id DESC")
         points = (Measurement.model_validate_json(text) for (text,) in rows)
-        return next((point for point in points if point.source == "live_learner"), None)
+        return next((point for point in points if point.source == source), None)
 
     @property
     def promoted(self) -> PolicyRecord | None:
@@ -181,6 +189,14 @@ class Catalog:
         """The promoted policy, unless it is stale."""
         policy = self.promoted
         return policy if policy and policy.covers == coverage_of(self.tasks) else None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        saved = self.get("checkpoint")
+        return Checkpoint.model_validate(saved) if saved else None
+
+    def forget_measurements_after(self, step: int) -> None:
+        self._sql("DELETE FROM measurements WHERE json_extract(record, '$.step') > ?", (step,))
 
     def put_task(self, task: TaskRecord, kept: Array) -> None:
         mask = np.zeros(task.pool_rows, bool)
@@ -207,15 +223,10 @@ class Catalog:
 
     @property
     def arrays(self) -> Path:
-        return self._inside(self._path / "arrays")
-
-    def _inside(self, path: Path) -> Path:
-        if path.is_symlink():
-            raise BlastError(f"{path} is a link, which could lead out of the run folder")
-        return path
+        return unlinked(self._path / "arrays")
 
     def file(self, checksum: str) -> Path:
-        return self._inside(self.arrays / f"{checksum}.safetensors")
+        return unlinked(self.arrays / f"{checksum}.safetensors")
 
     def size(self, checksum: str) -> int:
         file = self.file(checksum)
@@ -240,7 +251,7 @@ class Catalog:
 
 def write_durably(path: Path, content: bytes) -> None:
     """Afterwards `path` holds its old content or all of the new, whatever happens meanwhile."""
-    partial = path.with_suffix(".partial")
+    partial = path.with_name("writing.partial")
     try:
         path.parent.mkdir(exist_ok=True)
         partial.unlink(missing_ok=True)
@@ -255,4 +266,4 @@ def write_durably(path: Path, content: bytes) -> None:
     except OSError as error:
         if partial.exists():
             partial.unlink()
-        raise BlastError(f"cannot write to {path.parent}: {error.strerror}") from error
+        raise StorageError(f"cannot write to {path.parent}: {error.strerror}") from error

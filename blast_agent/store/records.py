@@ -47,8 +47,8 @@ class TaskRecord(Task):
     pool_rows: int
     episodes_seen: int
     pool: Checksum
-    heuristics: tuple[str, ...]
-    pruner: str
+    heuristics: tuple[TaskName, ...]
+    pruner: TaskName
     seed: int
     frozen: bool = False
     local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
@@ -99,6 +99,14 @@ class TrialRecord(Schema):
     covers: Coverage
     recipe: Recipe
     seed: int
+
+
+class Checkpoint(Schema):
+    """Where `run --resume` takes up the stream."""
+
+    visit: int
+    steps: int  # into that visit
+    file: Checksum
 
 
 class Measurement(Schema):

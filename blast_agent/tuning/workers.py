@@ -49,7 +49,8 @@ def _start_worker(parent: int, niceness: int, progress_queue: Any) -> None:
     global _progress_queue
     _progress_queue = progress_queue
     os.nice(niceness)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    for stop in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, but the parent decides
+        signal.signal(stop, signal.SIG_IGN)
     silence_gym_notice()
 
     def end_with_parent() -> None:

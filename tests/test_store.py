@@ -1,0 +1,215 @@
+import os
+import resource
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from stable_baselines3 import SAC
+from stable_baselines3.common.callbacks import ConvertCallback
+from support import ROOT, TINY, cli, expert_data, make_slider
+
+from blast_agent import BlastCallback, BlastError, Memory
+from blast_agent.experience.agent import Agent
+from blast_agent.experience.arrays import to_transitions
+from blast_agent.pipeline.consolidation import Experience, consolidate
+from blast_agent.selection.methods import resolve
+from blast_agent.selection.weights import Weights
+from blast_agent.spaces import Spaces
+from blast_agent.store.folder import RunFolder
+from blast_agent.store.records import Task, TaskRecord
+
+SPACES = Spaces.of(make_slider())
+ROWS = to_transitions(expert_data(steps=200), SPACES)
+
+
+@given(
+    st.dictionaries(
+        st.text("ab/ '", min_size=1),
+        arrays.arrays(st.sampled_from(["f4", "i8", "u1", "?"]), arrays.array_shapes(min_side=0)),
+        min_size=1,
+    )
+)
+def test_arrays_come_back_as_they_went_in(columns):
+    with tempfile.TemporaryDirectory() as directory, RunFolder(Path(directory)).write() as catalog:
+        np.testing.assert_equal(catalog.load(catalog.save(columns), "them"), columns)
+
+
+@given(
+    st.lists(st.integers(1, 60), min_size=1, max_size=3),
+    st.fixed_dictionaries({"prune": st.floats(0, 0.999)})
+    | st.fixed_dictionaries({"keep": st.integers(1, 99)}),
+    st.floats(1, 9),
+    st.integers(0, 9),
+)
+def test_any_series_of_revisions_keeps_its_budget_of_distinct_rows(sizes, budget, pool, seed):
+    """Through the store, with the same rows from the same seed."""
+    options = {"pool": pool, "seed": seed, "heuristics": [lambda rows, *_: rows.rewards], **budget}
+
+    def agent(spaces, device):
+        return Agent(spaces, lambda seen, _: seen[:, :1] * 0, critic=object())
+
+    def kept_rewards():
+        earlier, start = None, 0
+        with (
+            tempfile.TemporaryDirectory() as directory,
+            RunFolder(Path(directory)).write() as catalog,
+        ):
+            for size in sizes:
+                rows = ROWS[start : (start := start + size)]
+                job = Experience(Task(name="a"), SPACES, *resolve(options), rows, agent, None)
+                done = consolidate(job, Weights(), earlier)
+                catalog.put_task(
+                    TaskRecord(**done.record, pool=catalog.save_pool(done.pool)), done.kept
+                )
+                (task,) = catalog.tasks
+                earlier = task, catalog.pool(task)
+            return catalog.kept_rows(task).rewards.tolist()
+
+    kept, seen = kept_rewards(), sum(sizes)
+    expected = budget.get("keep") or max(1, round(seen * (1 - budget["prune"])))
+    assert len(set(kept)) == len(kept) == min(expected, seen)
+    assert set(kept) <= set(ROWS.rewards[:seen].tolist())
+    assert kept == kept_rewards()
+
+
+def test_the_same_steps_twice_leave_no_duplicates(tmp_path):
+    memory = Memory(tmp_path)
+    for steps in (60, 100):
+        memory.add(expert_data(steps=steps), name="a", prune=0.0, **TINY)
+    assert sorted(memory.transitions().rewards) == sorted(ROWS.rewards[:100])
+
+
+def test_format_1_opens_whole(tmp_path):
+    memory = Memory(shutil.copytree(ROOT / "tests/fixtures/format1", tmp_path / "run"))
+    status = memory.status()
+    assert [(t.name, t.rows_seen, t.rows_kept) for t in memory.tasks] == [
+        ("earth", 200, 20),
+        ("moon", 200, 20),
+    ]
+    assert (status["format"], status["steps"], len(status["trials"])) == (1, 400, 1)
+    assert memory.transitions().rewards.sum() == pytest.approx(-288.3453)
+    assert memory.policy().predict(np.array([0.6, 0.8, -1.0]))[0] == pytest.approx(
+        [-0.7135], abs=1e-4
+    )
+    assert list(memory.evaluate(episodes=2)["memory_policy"]["returns"]) == ["earth", "moon"]
+    cli(
+        "run", ROOT / "tests/fixtures/format1.toml", "--out", memory.path, "--resume", "--cycles", 2
+    )
+    assert [task.revision for task in memory.tasks] == [2, 2]
+
+
+@contextmanager
+def files_limited_to(size):
+    """Writes past `size` fail as they do on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_is_named_and_the_rows_wait_for_room(memory):
+    before = memory.status()
+    blast = BlastCallback(memory.path, "late", prune=0.0, retrain="demand")
+    model = SAC("MlpPolicy", make_slider(), buffer_size=2000, learning_starts=9999)
+    with files_limited_to(60_000):
+        model.learn(2000, blast)
+        with pytest.raises(BlastError, match=r"waiting to be saved.*cannot write"):
+            memory.status()
+        with RunFolder(memory.path).read() as catalog:
+            assert len(catalog.tasks) == 2
+    assert [task.rows_seen for task in memory.tasks] == [2000] * 3
+    assert memory.status()["tasks"][:2] == before["tasks"]
+    assert not list(memory.path.rglob("*.partial"))
+
+
+def test_a_read_only_folder_can_be_read_and_refuses_writes(trained_folder):
+    with tempfile.TemporaryDirectory() as directory:
+        memory = Memory(shutil.copytree(trained_folder, directory, dirs_exist_ok=True))
+        before = memory.status()
+        for path in [memory.path, *memory.path.rglob("*")]:
+            path.chmod(0o555)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # permissions do not bind root
+        try:
+            with pytest.raises(BlastError, match="cannot write"):
+                memory.compact()
+            assert memory.status() == before
+            assert memory.policy().id == 1
+        finally:
+            os.seteuid(user)
+
+
+def test_an_exception_in_learn_loses_no_steps(tmp_path):
+    def interrupt(*_):
+        if model.num_timesteps == 30:
+            raise KeyboardInterrupt
+        return True
+
+    model, blast = SAC("MlpPolicy", make_slider(), buffer_size=99), BlastCallback(tmp_path, "a")
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(99, [blast, ConvertCallback(interrupt)])
+    blast.memory.close()
+    assert blast.memory.tasks[0].rows_seen == 30
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("pool", "../../elsewhere", "pattern"),
+        ("name", "\x1b[2J", "printable"),
+        ("rows_seen", "many", "integer"),
+    ],
+)
+def test_a_doctored_catalog_is_refused(memory, key, value, message):
+    with closing(sqlite3.connect(memory.path / "catalog.sqlite")) as connection, connection:
+        connection.execute("UPDATE tasks SET record = json_set(record, ?, ?)", (f"$.{key}", value))
+    with pytest.raises(BlastError, match=message):
+        memory.transitions()
+
+
+def test_code_that_a_folder_names_is_never_run(memory, tmp_path):
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    reference = f"{tmp_path}/planted.py:f"
+    with RunFolder(memory.path).write() as catalog:
+        catalog.set("settings", catalog.settings.updated(pruner=reference, heuristics=[reference]))
+        for task in catalog.tasks:
+            changes = {"pruner": reference, "env": {"id": "planted:X-v0"}, "revision": 2}
+            catalog.put_task(task.updated(**changes), catalog.kept(task))
+    cli("export", memory.path, "--format", "torch,hdf5", cwd=tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["arrays", "catalog.sqlite", "writer.pid"])
+def test_links_out_of_the_folder_are_not_followed(memory, tmp_path, name):
+    (memory.path / name).rename(tmp_path / name)
+    (memory.path / name).symlink_to(tmp_path / name)
+    with pytest.raises(BlastError, match="is a link"):
+        memory.compact()
+
+
+def test_a_diverged_training_replaces_nothing(memory):
+    with pytest.raises(BlastError, match="diverged"):
+        memory.retrain(anchor=1e39, force=True, cloning_updates=1)
+    assert memory.policy().id == 1
+
+
+def test_steps_that_are_not_finite_are_left_out(tmp_path, caplog):
+    import gymnasium as gym
+
+    rewards = iter([1.0] * 5 + [float("nan")] + [1.0] * 14)
+    env, blast = (
+        gym.wrappers.TransformReward(make_slider(), lambda _: next(rewards)),
+        BlastCallback(tmp_path, prune=0.0, retrain="never"),
+    )
+    SAC("MlpPolicy", env, buffer_size=99).learn(20, blast)
+    assert blast.memory.transitions().rewards.tolist() == [1.0] * 19
+    assert "left out 1 rows" in caplog.text
