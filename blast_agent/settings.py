@@ -22,12 +22,14 @@ class Recipe(Schema):
     context: Context = "history"
     anchor: float = 10.0
     cloning_updates: int | None = None
-    updates: int = 600
+    updates: int = 300
     batch_size: int = 256
     action_samples: int = 2
     actor_learning_rate: float = 2e-5  # after cloning, larger steps only add noise
-    hidden: tuple[int, ...] = (256, 256)
+    actor_hidden: tuple[int, ...] = (256, 256, 256)  # it has several local policies to hold
+    critic_hidden: tuple[int, ...] = (256, 256)
     checkpoint_every: int | None = None
+    restarts: int = 4
     episodes: int = 20
     pruner: str = "tilted"
     precision: Precision = "auto"
@@ -44,6 +46,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "actor_learning_rate": 1e-4,
         "action_samples": 10,
         "checkpoint_every": 2_000,
+        "restarts": 0,
+        "actor_hidden": (256, 256),
         "episodes": 100,
         "pruner": "gradient",
     },
@@ -69,6 +73,7 @@ class Settings(Schema):
     anchor: Annotated[float, Field(ge=0)] | None = None
     cloning_updates: Count | None = None
     updates: PositiveCount | None = None
+    restarts: Annotated[int, Field(ge=0, le=100)] | None = None
     precision: Precision = "auto"
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
 

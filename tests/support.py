@@ -12,8 +12,8 @@ from gymnasium import spaces
 from blast_agent.transitions import Transitions, each, rows_of
 
 ROOT = Path(__file__).parent.parent
-QUICK = {"cloning_updates": 400, "updates": 20, "episodes": 8}
-TINY = {"cloning_updates": 5, "updates": 2, "episodes": 2}
+QUICK = {"cloning_updates": 400, "updates": 20, "episodes": 8, "restarts": 0}
+TINY = {"cloning_updates": 5, "updates": 2, "episodes": 2, "restarts": 0}
 
 
 class Slider(gym.Env):

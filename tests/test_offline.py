@@ -49,7 +49,8 @@ def plain_cql_actions(discrete):
 
     spaces = Spaces.of(make_slider({"discrete": discrete}))
     rows = to_transitions(expert_data(discrete=discrete), spaces)
-    changes = {"updates": 600, "checkpoint_every": 250, "hidden": (32, 32), "batch_size": 64}
+    changes = {"updates": 600, "checkpoint_every": 250, "batch_size": 64}
+    changes |= {"actor_hidden": (32, 32), "critic_hidden": (32, 32)}
     changes |= {"action_samples": 2, "actor_learning_rate": 1e-3}
     recipe = Settings(recipe="paper").training.model_copy(update=changes)
     torch.manual_seed(0)

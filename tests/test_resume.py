@@ -17,8 +17,8 @@ from blast_agent.store.folder import RunFolder
 
 STREAM = """
 env = "Pendulum-v1"
-steps = 2000
-checkpoint_seconds = 1
+steps = 6000
+checkpoint_seconds = 0.3
 [learner]
 net_arch = [32]
 learning_starts = 100
@@ -27,10 +27,12 @@ start = "carry"
 retrain = "demand"
 prune = 0
 episodes = 2
+eval_every = 5900
 [[tasks]]
 gravity = "earth"
 [[tasks]]
 gravity = "moon"
+steps = 300
 """
 
 
@@ -70,6 +72,7 @@ def test_a_stream_survives_ctrl_c_sigterm_and_kill(tmp_path):
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         with running(["-m", "blast_agent", *arguments], tmp_path) as process:
             wait_for(folder, lambda catalog, last=last: position(catalog) > last, process)
+            time.sleep(0.2)  # so that episodes are logged after the checkpoint
             os.killpg(process.pid, stop)
             assert process.wait(120) == (-stop if stop == signal.SIGKILL else 128 + stop)
             assert stop == signal.SIGKILL or "--resume" in process.stderr.read()
@@ -82,8 +85,8 @@ def test_a_stream_survives_ctrl_c_sigterm_and_kill(tmp_path):
 
     status = cli_json(*arguments, cwd=tmp_path)
     assert [(t["name"], t["revision"], t["rows_seen"]) for t in status["tasks"]] == [
-        ("earth", 1, 2000),
-        ("moon", 1, 2000),
+        ("earth", 1, 6000),
+        ("moon", 1, 300),
     ]
     rows = Memory(folder.path).transitions()
     assert (rows.observations[: len(first_steps)] == first_steps).all()

@@ -82,7 +82,7 @@ def test_any_series_of_revisions_keeps_its_budget_of_distinct_rows(sizes, budget
 def test_the_same_steps_twice_leave_no_duplicates(tmp_path):
     memory = Memory(tmp_path)
     for steps in (60, 100):
-        memory.add(expert_data(steps=steps), name="a", prune=0.0, **TINY)
+        memory.add(expert_data(steps=steps), name="a", env=make_slider, prune=0.0, **TINY)
     assert sorted(memory.transitions().rewards) == sorted(ROWS.rewards[:100])
 
 
@@ -96,7 +96,7 @@ def test_format_1_opens_whole(tmp_path):
     assert (status["format"], status["steps"], len(status["trials"])) == (1, 400, 1)
     assert memory.transitions().rewards.sum() == pytest.approx(-288.3453)
     assert memory.policy().predict(np.array([0.6, 0.8, -1.0]))[0] == pytest.approx(
-        [-0.7135], abs=1e-4
+        [-0.79637], abs=1e-4
     )
     assert list(memory.evaluate(episodes=2)["memory_policy"]["returns"]) == ["earth", "moon"]
     cli(

@@ -210,6 +210,7 @@ class BlastCallback(BaseCallback):
 
     def _stop(self, signal_number: int) -> None:
         for visit in self._visits.values():
+            visit.stopping = True
             visit.save(AgentSnapshot.of(self.model))
         self._visits.clear()
         self._owner.close()

@@ -37,7 +37,7 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
         return self.policy_optim  # type: ignore[no-any-return]
 
     def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
-        return _squared_error(self.actor(inputs).squashed_mu, anchors).mean()
+        return _distance(self.actor(inputs).squashed_mu, anchors).mean()
 
     @torch.no_grad()
     def update_critic(self, batch: AnchoredBatch) -> dict[str, float]:
@@ -84,12 +84,13 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
             return losses
         # As in TD3+BC, dividing by the size of Q makes one anchor weight suit every reward scale.
         size = losses.actor_loss.detach().abs().clamp(min=1)
-        cloning = _squared_error(action.squashed_mu, batch.anchors) @ batch.anchor_weights
+        cloning = _distance(action.squashed_mu, batch.anchors) @ batch.anchor_weights
         return replace(losses, actor_loss=losses.actor_loss / size + self.anchor * cloning)
 
 
-def _squared_error(actions: Tensor, anchors: Tensor) -> Tensor:
-    return (actions - anchors).square().sum(1)
+def _distance(actions: Tensor, anchors: Tensor) -> Tensor:
+    """Not squared: where tasks disagree on a state, one of their actions beats the average."""
+    return ((actions - anchors).square().sum(1) + 1e-4).sqrt()
 
 
 class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
@@ -121,7 +122,8 @@ class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
 def create_cql(
     input_size: int, spaces: Spaces, recipe: Recipe, device: torch.device
 ) -> AnchoredCQL | AnchoredDiscreteCQL:
-    encoders = MixedPrecisionEncoders(recipe.hidden, hidden_dtype(recipe.precision, device))
+    dtype = hidden_dtype(recipe.precision, device)
+    encoders = MixedPrecisionEncoders(recipe.actor_hidden, dtype)
     config: Any
     if spaces.discrete:
         config = DiscreteCQLConfig(
@@ -136,7 +138,7 @@ def create_cql(
             alpha_learning_rate=0.0,  # no Lagrange tuning, as in d3rlpy's reproduction of CQL
             n_action_samples=recipe.action_samples,
             actor_encoder_factory=encoders,
-            critic_encoder_factory=encoders,
+            critic_encoder_factory=MixedPrecisionEncoders(recipe.critic_hidden, dtype),
             actor_optim_factory=FusedAdam(),
             critic_optim_factory=FusedAdam(),
             **_ANCHORED if recipe.anchor else {},
@@ -149,5 +151,5 @@ def create_cql(
     learner.__class__ = AnchoredDiscreteCQL if spaces.discrete else AnchoredCQL
     learner.anchor = recipe.anchor
     if not spaces.discrete:
-        learner.critics = StackedMlp.of(learner.q_function, encoders.dtype)
+        learner.critics = StackedMlp.of(learner.q_function, dtype)
     return learner

@@ -18,7 +18,7 @@ from blast_agent.spaces import Spaces
 from blast_agent.stacked_mlp import linears
 from blast_agent.transitions import Array, Observations, Transitions
 
-CLONING_UPDATES_PER_TASK = 3000
+CLONING_UPDATES_PER_TASK = 2500
 CLONING_LEARNING_RATE = 3e-3
 
 Progress = Callable[[str, int, int], None]
@@ -39,12 +39,15 @@ class Training:
         self._rows = TrainingRows(tasks, spaces, recipe.context, self._device, anchored)
         self._learner = create_cql(self._rows.input_size, spaces, recipe, self._device)
 
-    def checkpoints(self, progress: Progress) -> Iterator[MemoryPolicy]:
-        """Train, yielding the policy at each of the recipe's checkpoints and at the end."""
+    def checkpoints(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
+        """Train for a `share` of the recipe, yielding the policy at its checkpoints and its end."""
         recipe = self._recipe
+        cloning = recipe.cloning_updates
+        if cloning is None:
+            cloning = CLONING_UPDATES_PER_TASK * len(self._names)
         if recipe.anchor:
-            self._clone(progress)
-        updates = recipe.updates if recipe.algo == "cql" else 0
+            self._clone(math.ceil(cloning * share), progress)
+        updates = math.ceil(recipe.updates * share) if recipe.algo == "cql" else 0
         for done in range(1, updates + 1):
             if recipe.anchor:
                 self._anneal(recipe.actor_learning_rate, done - 1, updates)
@@ -61,11 +64,9 @@ class Training:
         cosine = (1 + math.cos(math.pi * done / total)) / 2
         self._learner.actor_optimizer.param_groups[0]["lr"] = rate * cosine
 
-    def _clone(self, progress: Progress) -> None:
-        total = self._recipe.cloning_updates
-        if total is None:
-            total = CLONING_UPDATES_PER_TASK * len(self._names)
+    def _clone(self, total: int, progress: Progress) -> None:
         optimizer = self._learner.actor_optimizer
+        optimizer.state.clear()  # at each change of loss, the last one's moments mislead
         for done in range(total):
             self._anneal(CLONING_LEARNING_RATE, done, total)
             optimizer.zero_grad()
@@ -73,12 +74,14 @@ class Training:
             torch.autograd.backward(self._learner.cloning_loss(*batch))
             optimizer.step()
             progress("cloning", done + 1, total)
-        optimizer.state.clear()  # its moments are of another loss
+        optimizer.state.clear()
 
     def policy(self) -> MemoryPolicy:
         arrays = {"mean": self._rows.mean, "scale": self._rows.scale}
         # The head after the hidden layers is the mean; a Gaussian's spread, after it, is left out.
-        for i, layer in enumerate(linears(self._learner.actor)[: len(self._recipe.hidden) + 1]):
+        for i, layer in enumerate(
+            linears(self._learner.actor)[: len(self._recipe.actor_hidden) + 1]
+        ):
             arrays[f"weight{i}"] = layer.weight.detach().cpu().numpy().T.copy()
             arrays[f"bias{i}"] = layer.bias.detach().cpu().numpy().copy()
         if not all(np.isfinite(array).all() for array in arrays.values()):

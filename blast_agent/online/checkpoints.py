@@ -131,6 +131,7 @@ class CheckpointingCallback(BlastCallback):
         if self._refusal:
             raise self._refusal
         if self._signals.received:
+            self._visit.stopping = True
             self._checkpoint()
             self._owner.close()
             raise self._refusal or SystemExit(128 + self._signals.received)

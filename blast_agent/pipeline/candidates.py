@@ -19,6 +19,8 @@ from blast_agent.transitions import Array, Transitions
 from blast_agent.tuning.workers import report_progress
 
 CHOOSING_EPISODES = 10  # on each task, for a trial or a checkpoint
+GOOD_ENOUGH_LOSS = 0.03
+RESTART_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -74,17 +76,28 @@ def play(
 
 
 def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Candidate:
-    """From scratch, on the rows that `weights` select, or on those already kept."""
+    """From scratch, on the rows that `weights` select, or on those already kept.
+
+    Policies of equal training loss can settle into different gaits, so one that falls short is
+    shaken by a brief warm restart, and the best is kept.
+    """
     from blast_agent.offline.training import Training
 
+    progress = report_progress if shown else lambda *_: None
+    measurable = any(t.learned and t.name in problem.environments for t in problem.records)
     with global_seed(derive(problem.seed, "train")):
         kept = {task.record.name: task.selected(weights) for task in problem.tasks}
         rows = {task.record.name: task.pool[kept[task.record.name]] for task in problem.tasks}
         training = Training(rows, problem.spaces, problem.recipe)
-        policies = list(training.checkpoints(report_progress if shown else lambda *_: None))
-    if len(policies) > 1:
-        policies = [min(reversed(policies), key=lambda policy: problem.loss(policy, "checkpoint"))]
-    return Candidate(policies[0], kept)
+        policies = list(training.checkpoints(progress))
+        if not measurable or (len(policies) == 1 and not problem.recipe.restarts):
+            return Candidate(policies[-1], kept)
+        losses = {policy: problem.loss(policy, "checkpoint") for policy in reversed(policies)}
+        for _ in range(problem.recipe.restarts):
+            if min(losses.values()) > GOOD_ENOUGH_LOSS:
+                *_, policy = training.checkpoints(progress, RESTART_SHARE)
+                losses[policy] = problem.loss(policy, "checkpoint")
+    return Candidate(min(losses, key=losses.__getitem__), kept)
 
 
 def trial(problem: Problem, weights: Weights) -> float:

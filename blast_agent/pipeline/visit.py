@@ -24,6 +24,7 @@ class Visit:
     recorder: Recorder
     steps: int = 0
     saved_steps: int = 0
+    stopping: bool = False  # no time is left for curves
     best: AgentSource | None = None
     best_return: float = -math.inf
 
@@ -53,7 +54,7 @@ class Visit:
         owner, step = self.owner, self.owner.clock
 
         def job() -> None:
-            if returns := self._audition(agent, everywhere=True):
+            if not self.stopping and (returns := self._audition(agent, everywhere=True)):
                 record_live(owner, step, self.name, returns)
 
         owner.recording.submit("measuring the learner", job)
