@@ -13,8 +13,7 @@ def hidden_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision not in get_args(Precision):
         raise BlastError(unknown("precision", precision, get_args(Precision)))
     if precision == "auto":
-        features = torch.cpu.get_capabilities()
-        native = device.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         return torch.bfloat16 if native else torch.float32
     return torch.bfloat16 if precision == "bf16" else torch.float32
 

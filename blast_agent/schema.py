@@ -1,6 +1,7 @@
 """The base of every validated description, and the field types that people type by hand."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
@@ -32,7 +33,8 @@ def _count(value: Any) -> Any:
 
 
 def _name(value: str) -> str:
-    if not value.strip() or len(value) > 200 or not value.isprintable():
+    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in value)
+    if controls or not value.strip() or len(value) > 200:
         raise ValueError("a task name is 1 to 200 printable characters")
     return value
 

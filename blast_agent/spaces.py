@@ -91,7 +91,7 @@ class Spaces(Schema):
 
     def require(self, other: "Spaces", what: str) -> None:
         if str(other) != str(self):
-            raise BlastError(f"mismatched spaces: {what} has {other}, but the memory has {self}")
+            raise BlastError(f"mismatched spaces: {what} has {other}, and should have {self}")
 
     @property
     def discrete(self) -> bool:

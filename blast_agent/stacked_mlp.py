@@ -29,12 +29,14 @@ class StackedMlp:
         self.flat = torch.cat([p.detach().reshape(-1) for group in groups for p in group])
         flat_grad = torch.zeros_like(self.flat)
         values, grads, end = [], [], 0
+        self._views: list[tuple[Tensor, Tensor, Tensor]] = []
         for group in groups:
             start = end
             for parameter in group:
                 span = slice(end, end := end + parameter.numel())
                 parameter.data = self.flat[span].view_as(parameter)
                 parameter.grad = flat_grad[span].view_as(parameter)
+                self._views.append((parameter, parameter.data, parameter.grad))
             shape = (count, -1, group[0].shape[1]) if group[0].ndim == 2 else (count, 1, -1)
             values.append(self.flat[start:end].view(shape))
             grads.append(flat_grad[start:end].view(shape))
@@ -49,6 +51,13 @@ class StackedMlp:
     @classmethod
     def of(cls, networks: Sequence[nn.Module], dtype: torch.dtype) -> Self:
         return cls(list(zip(*map(linears, networks), strict=True)), len(networks), dtype)
+
+    def attached(self) -> bool:
+        """False once `zero_grad`, a copy or freezing has parted the modules from this view."""
+        return all(
+            p.grad is grad and p.requires_grad and p.data_ptr() == value.data_ptr()
+            for p, value, grad in self._views
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
         """(rows, in) -> (count, rows, out)."""

@@ -137,7 +137,7 @@ def test_flags_make_tasks_and_override_files(tmp_path):
         ("gravity-3.71-mass-2", 3.71, 2, 2000),
     ]
     assert [(v.name, v.steps) for v in stream(tmp_path, CLEAN, steps="5").visits()] == [("m", 5)]
-    for steps in ("1,2,3", "100,000"):
+    for steps in ("1,2,3", "100,000", "1,500"):
         with pytest.raises(BlastError, match="--steps"):
             stream(tmp_path, steps=steps)
 

@@ -74,6 +74,17 @@ def test_files_load_either_way_and_training_goes_on(tmp_path, saver, loader):
     )
 
 
+def test_users_may_clear_gradients_and_freeze_layers_between_calls():
+    model = FastSAC("MlpPolicy", make_slider(), buffer_size=500, seed=0).learn(105)
+    free, frozen = model.actor.mu.weight, model.actor.latent_pi[0].weight
+    for meddle in (model.policy.zero_grad, lambda: frozen.requires_grad_(False)):
+        meddle()
+        before = free.clone(), frozen.clone()
+        model.learn(3, reset_num_timesteps=False)
+        assert (free != before[0]).any()
+        assert (frozen != before[1]).any() == frozen.requires_grad
+
+
 def test_it_learns_as_well_as_stock_over_seeds():
     def final_return(algorithm, seed):
         env = VecNormalize(make_vec_env(make_slider), norm_reward=False)

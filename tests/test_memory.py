@@ -142,7 +142,7 @@ def test_gp_ucb_closes_in_on_the_best_weights():
         assert sum(weights.over(names)) == pytest.approx(1)
         loss = float(np.square(search.to_point(weights, names) - goal).sum() / 40)
         trials.append(TrialRecord(weights=weights, loss=loss, covers={}, recipe=Recipe(), seed=0))
-    assert trials[0].weights == Weights()
+    assert trials[0].weights == Weights(shares={"a": 0.5, "b": 0.5})
     assert search.to_point(search.best(names, trials, 0), names) == pytest.approx(goal, abs=0.5)
 
 
@@ -194,6 +194,20 @@ def test_bad_input_changes_nothing(memory, options, message):
     with pytest.raises(BlastError, match=message):
         memory.add(**{"data": expert_data(steps=50), "name": "new"} | options)
     assert files_in(memory.path) == before
+
+
+def test_an_agent_file_brings_its_action_bounds(tmp_path):
+    agent, data = SAC("MlpPolicy", make_slider(), buffer_size=9, seed=0), expert_data(steps=9)
+    agent.save(tmp_path / "agent")
+    memory = Memory(tmp_path / "run")
+    memory.add(data, name="a", agent=tmp_path / "agent.zip", prune=0.0)
+    expected = agent.predict(data["observations"], deterministic=True)[0]
+    assert memory.transitions().local_actions == pytest.approx(expected, abs=1e-5)
+    SAC("MlpPolicy", gym.wrappers.RescaleAction(make_slider(), -1.0, 4.0), buffer_size=9).save(
+        tmp_path / "other"
+    )
+    with pytest.raises(BlastError, match="mismatched spaces: the agent"):
+        memory.add(data, name="b", agent=tmp_path / "other.zip")
 
 
 def test_one_row_and_identical_rows_have_a_defined_result(tmp_path):

@@ -1,5 +1,6 @@
 """The commands: a thin layer on the Python API, which each imports only when it runs."""
 
+import io
 import json
 import signal
 import sys
@@ -266,21 +267,10 @@ def tune(
     as_json: o.Json = False,
 ) -> None:
     """Search for a better λ; one that wins reselects the rows and gives a new policy."""
-    from blast_agent.reporting.tables import weights_line
-
     with _open(folder, env_factory) as memory:
         tuned = memory.tune(trials, updates=updates, workers=workers, device=device, seed=seed)
-    lines = [
-        f"χ_T {t.loss:.3f}  {weights_line(t.weights.shares, t.weights.tilt)}" for t in tuned.trials
-    ]
     verdict = f"A new λ was {'' if tuned.adopted else 'not '}adopted: {tuned.reason}."
-    show(
-        memory.status() | {"adopted": tuned.adopted, "reason": tuned.reason},
-        as_json,
-        "",
-        *lines,
-        verdict,
-    )
+    show(memory.status() | {"adopted": tuned.adopted, "reason": tuned.reason}, as_json, verdict)
 
 
 @app.command("eval")
@@ -359,6 +349,8 @@ def compact(folder: o.Folder, as_json: o.Json = False) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every locale can print λ
     try:
         app(prog_name="blast-agent")
     except (BlastError, OSError) as error:

@@ -1,5 +1,6 @@
 """A stream from a file, from flags, or from flags laid over a file."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,11 @@ def stream_from(
         except BlastError as error:
             raise BlastError(f"{path}: {error}") from None
     lists = {key: listed(text) or [""] for key, text in given(per_task).items()}
-    if any(len(value) == 3 and value.startswith("0") for value in lists.get("steps", [])[1:]):
-        raise BlastError("--steps: commas separate tasks, so write 100000 or 100k")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", steps := per_task.get("steps") or ""):
+        raise BlastError(
+            f"--steps {steps} reads two ways: write {steps.replace(',', '')} for one number, "
+            f"or '{steps.replace(',', ', ')}' for one on each task"
+        )
     tasks = _tasks(data, top["env"], lists)
     for key, values in lists.items():
         if len(values) not in (1, len(tasks)):

@@ -1,6 +1,7 @@
 """Stable-Baselines3 and sb3-contrib models, live or saved, as `Agent`s."""
 
 import json
+import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,17 +122,33 @@ class AgentFile:
             statistics = zoo / "vecnormalize.pkl"
         return cls(found.resolve(), statistics.resolve() if statistics else None)
 
+    def _fields(self) -> dict[str, Any]:
+        with explained(f"cannot load the agent {self.path}"), zipfile.ZipFile(self.path) as archive:
+            return dict(json.loads(archive.read("data")))
+
+    def acting_in(self, spaces: Spaces) -> Spaces:
+        """`spaces` with this agent's actions, which SB3 also saves as text beside their pickle."""
+        saved = self._fields().get("action_space") or {}
+        if "n" in saved:
+            return Spaces(
+                parts=spaces.parts, frame_stack=spaces.frame_stack, action_count=saved["n"]
+            )
+        bounds = {
+            f"action_{edge}": np.array(re.sub(r"[][]", " ", saved[edge]).split(), "f4").tolist()
+            for edge in ("low", "high")
+            if edge in saved
+        }
+        return spaces.updated(**bounds, action_count=0) if bounds else spaces
+
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         from stable_baselines3.common.save_util import load_from_zip_file
 
         with explained(f"cannot load the agent {self.path}"):
-            with zipfile.ZipFile(self.path) as archive:
-                saved = json.loads(archive.read("data"))
             # Old files hold Gym spaces and schedules that no longer load, and neither is needed.
             needed = {"policy_class", "policy_kwargs", "use_sde"}
             if spaces.keyed:
                 needed.add("observation_space")
-            skipped = dict.fromkeys(saved.keys() - needed)
+            skipped = dict.fromkeys(self._fields().keys() - needed)
             data, states, _ = load_from_zip_file(self.path, custom_objects=skipped, device="cpu")
             assert data is not None
             refuse_unsupported(data["policy_class"])

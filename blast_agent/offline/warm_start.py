@@ -46,9 +46,7 @@ def distil(
     inputs = network.obs_to_tensor(observations)[0]
 
     network.set_training_mode(False)
-    parameters = list(network.parameters())
-    kept_gradients = [parameter.grad for parameter in parameters]
-    optimizer = torch.optim.Adam(parameters, _LEARNING_RATE)
+    optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     for _ in range(updates):
         batch = torch.as_tensor(rng.integers(len(rows), size=_BATCH_SIZE))
@@ -60,8 +58,6 @@ def distil(
             torch.autograd.backward(mse_loss(outputs, targets[batch].view_as(outputs)))
         optimizer.step()
         schedule.step()
-    for parameter, gradient in zip(parameters, kept_gradients, strict=True):
-        parameter.grad = gradient  # FastSAC writes into the tensors that it put there
     for name in ("actor", "q_net", "quantile_net"):
         if target := getattr(network, f"{name}_target", None):
             target.load_state_dict(getattr(network, name).state_dict())

@@ -38,8 +38,8 @@ class FastSAC(SAC):
         self.precision = precision
         super().__init__(*args, **kwargs)
 
-    def _setup_model(self) -> None:
-        super()._setup_model()
+    def _create_aliases(self) -> None:
+        super()._create_aliases()
         self.__dict__.pop("_networks", None)
 
     def _excluded_save_params(self) -> list[str]:
@@ -52,6 +52,7 @@ class FastSAC(SAC):
             type(policy) not in (SACPolicy, MultiInputPolicy)
             or self.use_sde
             or policy.activation_fn is not nn.ReLU
+            or not all(parameter.requires_grad for parameter in policy.parameters())
             or list(self.actor.features_extractor.parameters())
         ):
             return None
@@ -80,6 +81,8 @@ class FastSAC(SAC):
         return self.policy.unscale_action(scaled), scaled
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        if self._networks and not all(network.attached() for network in self._networks):
+            del self._networks
         networks = self._networks
         if networks is None:
             return super().train(gradient_steps, batch_size)

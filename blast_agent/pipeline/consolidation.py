@@ -181,6 +181,9 @@ def consolidate(
         "pool_rows": len(pool),
         "episodes_seen": episodes_before + int(rows.episodes.max()) + 1,
         "heuristics": tuple(pool.scores),
+        "score_quartiles": {
+            n: np.percentile(s, [25, 50, 75]).tolist() for n, s in pool.scores.items()
+        },
         "pruner": job.methods.pruner_name,
         "seed": settings.seed,
         "local_returns": local or (old.local_returns if old else None),

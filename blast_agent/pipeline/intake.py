@@ -37,17 +37,20 @@ def _agent_source(agent: Any, statistics: str | os.PathLike[str] | None) -> Agen
 
 
 def _spaces(owner: Owner, env: EnvSnapshot | None, dataset: Dataset | None, agent: Any) -> Spaces:
-    """From the most trustworthy source at hand; the others must then agree with it."""
+    """From the most trustworthy source at hand; the agent must then agree with it."""
+    spaces = None
     if owner.folder.exists():
         with owner.folder.read() as catalog:
-            if catalog.tasks:
-                return catalog.spaces
-    if env:
-        return env.spaces()
-    assert dataset is not None
-    if hasattr(agent, "observation_space"):
-        return Spaces.of(agent)
-    return dataset.spaces or infer_spaces(dataset.columns)
+            spaces = catalog.spaces if catalog.tasks else None
+    spaces = spaces or (env.spaces() if env else None) or (dataset.spaces if dataset else None)
+    likely = spaces or infer_spaces(dataset.columns if dataset else {})
+    if isinstance(agent, AgentFile):
+        likely = agent.acting_in(likely)
+    elif agent is not None:
+        likely = Spaces.of(agent, likely.frame_stack)
+    if spaces:
+        spaces.require(likely, "the agent")
+    return spaces or likely
 
 
 def gather(
@@ -75,7 +78,7 @@ def gather(
             f"rollout steps must be from 1 to {MAX_ROLLOUT_STEPS:,}, not {rollout_steps}"
         )
     dataset = None if data is None else read_dataset(data, trust_pickle)
-    spaces = _spaces(owner, snapshot, dataset, agent)
+    spaces = _spaces(owner, snapshot, dataset, source if isinstance(source, AgentFile) else agent)
     environment = snapshot and fitted(snapshot, spaces, plan.task.name)
     if dataset is None:
         return Experience(

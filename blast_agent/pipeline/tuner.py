@@ -78,7 +78,7 @@ def tune(owner: Owner, settings: Settings, parallel: int, in_all: bool = False) 
     if owner.boundaries != boundaries or not new:
         return Tuned(new, incumbent, False, "the search was cut short")
     winner = workers.run(search.best, names, history + new, problem.seed)
-    if winner == incumbent:
+    if search.spelled_out(winner, names) == search.spelled_out(incumbent, names):
         return Tuned(new, incumbent, False, "no trial is expected to beat the current λ")
     outcome = retrain(owner, settings, weights=winner)
     reason = f"its policy was {'' if outcome.promoted else 'not '}promoted, as {outcome.reason}"

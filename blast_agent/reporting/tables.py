@@ -10,6 +10,7 @@ from rich.text import Text
 
 from blast_agent.reporting.summary import Summary
 
+_TRIALS_SHOWN = 8
 _POLICIES = {"memory_policy": "memory policy", "live_learner": "live learner"}
 
 
@@ -24,9 +25,13 @@ def _cells(policy: Summary, task: str) -> list[str]:
     return [f"{returns['mean']:.0f} ± {returns['deviation']:.0f}", _figure(returns["normalised"])]
 
 
+def _blank_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+
+
 def _table(summary: Summary) -> Table:
     policies = {label: summary[key] for key, label in _POLICIES.items() if summary[key]}
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table = _blank_table()
     table.add_column("task", overflow="fold")
     headers = ["rows\nseen", "rows\nkept", "reference\nreturn"]
     for label in policies:
@@ -46,8 +51,8 @@ def _table(summary: Summary) -> Table:
     return table
 
 
-def weights_line(weights: dict[str, Any], tilt: float) -> str:
-    return f"λ: {', '.join(f'{n} {share:.2f}' for n, share in weights.items())}; tilt {tilt:.1f}"
+def _weights(weights: dict[str, Any], tilt: float) -> str:
+    return f"λ {', '.join(f'{n} {share:.2f}' for n, share in weights.items())}; tilt {tilt:.1f}"
 
 
 def _notes(summary: Summary) -> list[str]:
@@ -70,16 +75,24 @@ def _notes(summary: Summary) -> list[str]:
     else:
         notes.append(f"Policy {policy['id']} covers every task.")
     if summary["weights"]:
-        trials = summary["trials"]
-        last = f", the last with χ_T {trials[-1]['loss']:.2f}" if trials else ""
-        notes.append(
-            f"{weights_line(summary['weights'], summary['tilt'])} ({len(trials)} trials{last})"
-        )
+        notes.append(_weights(summary["weights"], summary["tilt"]))
     notes.append(
         f"On disk: {decimal(size['pools'])} of pools, {decimal(size['policies'])} of policies."
     )
     return notes
 
 
+def _trials(summary: Summary) -> Table:
+    names, trials = list(summary["weights"]), summary["trials"]
+    table = _blank_table()
+    for header in ("trial", "χ_T", *names, "tilt"):
+        table.add_column(Text(header), justify="right")
+    for number, trial in list(enumerate(trials, 1))[-_TRIALS_SHOWN:]:
+        shares = [_figure(trial["weights"].get(name)) for name in names]
+        table.add_row(str(number), _figure(trial["loss"], 3), *shares, _figure(trial["tilt"], 1))
+    return table
+
+
 def render(summary: Summary) -> RenderableType:
-    return Group(_table(summary), "", *map(Text, _notes(summary)))
+    trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
+    return Group(_table(summary), "", *trials, *map(Text, _notes(summary)))

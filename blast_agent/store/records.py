@@ -48,6 +48,7 @@ class TaskRecord(Task):
     episodes_seen: int
     pool: Checksum
     heuristics: tuple[TaskName, ...]
+    score_quartiles: dict[TaskName, tuple[float, float, float]] = Field(default_factory=dict)
     pruner: TaskName
     seed: int
     frozen: bool = False

@@ -30,6 +30,12 @@ def to_weights(point: Array, names: Sequence[str]) -> Weights:
     return Weights(shares=dict(zip(names, shares.tolist(), strict=True)), tilt=tilt)
 
 
+def spelled_out(weights: Weights, names: Sequence[str]) -> Weights:
+    """The same λ, with a share for each of `names`."""
+    shares = weights.over(names).round(6).tolist()
+    return Weights(shares=dict(zip(names, shares, strict=True)), tilt=weights.tilt)
+
+
 def prior_draw(names: Sequence[str], rng: np.random.Generator) -> Weights:
     """A Gaussian draw mapped onto the simplex, with a uniform tilt."""
     shares = np.exp(rng.normal(size=len(names)))
@@ -59,7 +65,9 @@ def propose(
     """The next `count` candidates: the incumbent, then draws from the prior, then GP-UCB."""
     if len(trials) < INITIAL_TRIALS:
         return [
-            prior_draw(names, generator(seed, "prior", number)) if number else incumbent
+            prior_draw(names, generator(seed, "prior", number))
+            if number
+            else spelled_out(incumbent, names)
             for number in range(len(trials), len(trials) + count)
         ]
     with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down
