@@ -40,6 +40,7 @@ class Slider(gym.Env):
 
     def step(self, action):
         push = action - 1 if self.discrete else (action[0] - 1) / 2
+        self.x += 0.15 * (self.gain < 0)  # gives a reversed slider away, as gravity does a planet
         self.x += 0.4 * self.gain * float(push) + self.np_random.normal(0, 0.02)
         return self._observe(), 2.5 - abs(self.x - 5), bool(abs(self.x - 5) > 2.5), False, {}
 
@@ -96,6 +97,7 @@ def expert_data(gain=1.0, steps=2000, seed=0, **kind):
     seen, _ = env.reset(seed=seed)
     for _ in range(steps):
         push = np.clip((5 - env.unwrapped.x) / (0.4 * gain) + rng.normal(0, 0.3), -1, 1)
+        push = rng.uniform(-1, 1) if rng.random() < 0.3 else push  # as a learner explores
         action = round(push) + 1 if kind.get("discrete") else np.float32([2 * push + 1])
         following, reward, terminated, truncated, _ = env.step(action)
         log.append((seen, action, reward, following, terminated, truncated))

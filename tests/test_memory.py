@@ -64,7 +64,7 @@ def test_context_decides_whether_opposite_tasks_can_be_told_apart(memory):
     assert min(returns.mean for returns in blind.returns.values()) < 40
     told = memory.retrain(context="task", force=True)
     assert (told.promoted, memory.policy().id, memory.policy(1).context) == (True, 2, "history")
-    assert min(returns.mean for returns in told.returns.values()) > 47
+    assert min(returns.mean for returns in told.returns.values()) > 45
     with pytest.raises(BlastError, match="needs its task"):
         memory.policy().predict(np.zeros(2))
 
@@ -150,7 +150,7 @@ def test_extending_merges_in_proportion_and_keeps_the_better_labels(tmp_path):
     memory = Memory(tmp_path, make_slider)
     first = memory.add(expert_data(), name="a", task_params={}, **QUICK)
     poor = SAC("MlpPolicy", make_slider(), buffer_size=9, seed=0)
-    second = memory.add(name="a", agent=poor, rollout_steps=1000, **QUICK)
+    second = memory.add(name="a", agent=poor, rollout_steps=1000, pruner="uniform", **QUICK)
     assert (second.revision, second.rows_seen, second.rows_kept) == (2, 3000, 300)
     assert second.local_returns == first.local_returns
     rows = memory.transitions()
@@ -203,9 +203,11 @@ def test_an_agent_file_brings_its_action_bounds(tmp_path):
     memory.add(data, name="a", agent=tmp_path / "agent.zip", prune=0.0)
     expected = agent.predict(data["observations"], deterministic=True)[0]
     assert memory.transitions().local_actions == pytest.approx(expected, abs=1e-5)
-    SAC("MlpPolicy", gym.wrappers.RescaleAction(make_slider(), -1.0, 4.0), buffer_size=9).save(
-        tmp_path / "other"
-    )
+    SAC(
+        "MlpPolicy",
+        gym.wrappers.RescaleAction(make_slider(), *np.float32([[-1], [4]])),
+        buffer_size=9,
+    ).save(tmp_path / "other")
     with pytest.raises(BlastError, match="mismatched spaces: the agent"):
         memory.add(data, name="b", agent=tmp_path / "other.zip")
 

@@ -37,7 +37,7 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
         return self.policy_optim  # type: ignore[no-any-return]
 
     def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
-        return _distance(self.actor(inputs).squashed_mu, anchors).mean()
+        return _squared_error(self.actor(inputs).squashed_mu, anchors).mean()
 
     @torch.no_grad()
     def update_critic(self, batch: AnchoredBatch) -> dict[str, float]:
@@ -84,13 +84,12 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
             return losses
         # As in TD3+BC, dividing by the size of Q makes one anchor weight suit every reward scale.
         size = losses.actor_loss.detach().abs().clamp(min=1)
-        cloning = _distance(action.squashed_mu, batch.anchors) @ batch.anchor_weights
+        cloning = _squared_error(action.squashed_mu, batch.anchors) @ batch.anchor_weights
         return replace(losses, actor_loss=losses.actor_loss / size + self.anchor * cloning)
 
 
-def _distance(actions: Tensor, anchors: Tensor) -> Tensor:
-    """Not squared: where tasks disagree on a state, one of their actions beats the average."""
-    return ((actions - anchors).square().sum(1) + 1e-4).sqrt()
+def _squared_error(actions: Tensor, anchors: Tensor) -> Tensor:
+    return (actions - anchors).square().sum(1)
 
 
 class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
