@@ -68,11 +68,11 @@ def stock_cql_seconds():
 
 
 def cql(folder):
-    stock = stock_cql_seconds()
-    print(f"one update at the paper's settings, stock d3rlpy: {stock * 1e3:.0f} ms")
+    shipped, stock = job("cql_update", "as shipped"), stock_cql_seconds()
+    print(f"stock d3rlpy: {shipped * 1e3:.0f} ms, or {stock * 1e3:.0f} with our allocator settings")
     for precision in ("bf16", "fp32"):
         ours = job("cql_update", precision)
-        print(f"  {precision}: {ours * 1e3:.1f} ms, {stock / ours:.2f}x")
+        print(f"  {precision}: {ours * 1e3:.1f} ms, {shipped / ours:.2f}x or {stock / ours:.2f}x")
 
 
 def retrain(folder):
@@ -100,8 +100,9 @@ def sac(folder):
         print(f"{name}: {rate:.0f} steps/s, {ratios}")
 
 
-def reach(folder):
-    """Seeds run two at a time, a core each. Stock SAC is stopped at 3.2 times our median."""
+def reach(folder, peer="stock"):
+    """Runs go two at a time, a core each. The peer is stopped at 4 times our median."""
+    slowdown = 1 if peer == "stock" else job("sac_rate", "bf16") / job("sac_rate", "stock")
     free = Queue()
     for core in CORES:
         free.put(core)
@@ -117,12 +118,17 @@ def reach(folder):
 
     with ThreadPoolExecutor(len(CORES)) as pool:
         ours = median(pool.map(lambda seed: one("default", seed, 1800), SEEDS))
-        limit = 3.2 * ours
-        stock = list(pool.map(lambda seed: one("stock", seed, limit), SEEDS[:2]))
-    if min(stock) <= limit:  # otherwise two of three settle the median
-        stock.append(one("stock", SEEDS[2], limit))
-    ratio = f"{median(stock) / ours:.2f}x" if median(stock) <= limit else "over 3.2x"
-    print(f"median seconds to 2,000: {ours:.0f}; {ratio}")
+        limit = 4 * ours / slowdown
+        theirs = list(pool.map(lambda seed: one(peer, seed, limit), SEEDS[:2]))
+    if min(theirs) < float("inf"):  # otherwise two of three settle the median
+        theirs.append(one(peer, SEEDS[2], limit))
+    ratio = median(theirs) * slowdown / ours
+    print(f"median seconds to 2,000: {ours:.0f}; {'over 4' if ratio > 4 else round(ratio, 2)}x")
+
+
+def reach_estimate(folder):
+    """FastSAC on stock's settings finds the steps, which are priced at stock's measured rate."""
+    reach(folder, peer="stand-in")
 
 
 def scoring(folder):
@@ -177,7 +183,19 @@ def scale(folder):
 
 
 SECTIONS = {
-    f.__name__: f for f in (cql, retrain, sac, scoring, evaluation, callback, startup, scale, reach)
+    f.__name__: f
+    for f in (
+        cql,
+        retrain,
+        sac,
+        scoring,
+        evaluation,
+        callback,
+        startup,
+        scale,
+        reach,
+        reach_estimate,
+    )
 }
 
 
@@ -185,7 +203,9 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument(
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all but the last by default"
+    )
     parser.add_argument("--folder", type=Path, help="a finished run of envs/hopper.toml")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
@@ -196,7 +216,9 @@ def main():
             command("run", HERE.parent / "envs/hopper.toml", "--out", "runs/bench", "--resume")
         return options.folder or Path("runs/bench")
 
-    for name, section in [(name, SECTIONS[name]) for name in options.sections or SECTIONS]:
+    for name, section in [
+        (name, SECTIONS[name]) for name in options.sections or list(SECTIONS)[:-1]
+    ]:
         print(f"\n== {name}")
         section(folder)
 

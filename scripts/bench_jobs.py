@@ -12,7 +12,9 @@ from pathlib import Path
 
 from blast_agent.tuning.workers import ENVIRONMENT
 
-# Peers get the same threads and the same allocator settings as the product's workers.
+# Peers get the same threads and allocator settings as the product's workers, unless "as shipped".
+if "as shipped" in sys.argv[2]:
+    ENVIRONMENT = {key: value for key, value in ENVIRONMENT.items() if "MALLOC" not in key}
 if any(os.environ.get(key) != value for key, value in ENVIRONMENT.items()):
     os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ENVIRONMENT)
 
@@ -65,7 +67,7 @@ def cql_update(variant):
     from blast_agent.offline.training import Training
 
     data = random_steps(EARTH, 20_000)
-    if variant == "stock":
+    if variant in ("stock", "as shipped"):
         del data["next_observations"]
         dataset = d3rlpy.dataset.MDPDataset(
             **data | {"observations": np.float32(data["observations"])}
@@ -105,6 +107,8 @@ def seconds_to_reach(learner, seed, limit):
     """Seconds of learning until 5 deterministic episodes, every 5,000 steps, average 2,000."""
     if learner == "stock":
         model = SAC("MlpPolicy", EARTH.make(), seed=seed)
+    elif learner == "stand-in":
+        model = FastSAC("MlpPolicy", EARTH.make(), seed=seed)
     else:
         model = learner_for(EARTH, Learner(), Settings(), 1_000_000, seed)
     spaces, spent, best = Spaces.of(model), 0.0, 0.0

@@ -38,11 +38,14 @@ class Agent:
 
     def act(self, observations: Observations, deterministic: bool = True) -> Array:
         """(N, ...) actions for a batch of observations."""
-        actions = [
-            self.actor(rows_of(observations, slice(start, start + _ROWS_PER_PASS)), deterministic)
-            for start in range(0, length(observations), _ROWS_PER_PASS)
-        ]
-        return np.concatenate(actions).astype(self.spaces.action_dtype)
+        # Results go straight into one array: small pieces kept between passes fragment the heap.
+        actions = np.empty(
+            (length(observations), *self.spaces.action_shape), self.spaces.action_dtype
+        )
+        for start in range(0, len(actions), _ROWS_PER_PASS):
+            rows = slice(start, start + _ROWS_PER_PASS)
+            actions[rows] = self.actor(rows_of(observations, rows), deterministic)
+        return actions
 
     def predict(self, observations: Observations, state: Any = None) -> tuple[Array, None]:
         return self.act(observations), None
@@ -52,10 +55,14 @@ class Agent:
         import torch
 
         per_pass = max(1, _ROWS_PER_PASS // actions.shape[1])
-        passes = (slice(start, start + per_pass) for start in range(0, len(actions), per_pass))
+        values = np.empty(actions.shape[:2], np.float32)
         with torch.inference_mode():
-            values = [self._values(rows_of(observations, rows), actions[rows]) for rows in passes]
-            return torch.cat(values).cpu().numpy()
+            for start in range(0, len(actions), per_pass):
+                rows = slice(start, start + per_pass)
+                values[rows] = (
+                    self._values(rows_of(observations, rows), actions[rows]).cpu().numpy()
+                )
+        return values
 
     def _values(self, observations: Observations, actions: Array) -> Any:
         import torch

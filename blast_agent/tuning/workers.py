@@ -112,7 +112,8 @@ class Workers:
         self._pool.submit(int)
         with suppress(RuntimeError):  # already exiting
             threading._register_atexit(self._before_exit)  # type: ignore[attr-defined]
-        threading.Thread(target=self._relay, args=(queue,), daemon=True).start()
+        self._relaying = threading.Thread(target=self._relay, args=(queue,), daemon=True)
+        self._relaying.start()
         return self._pool
 
     def _relay(self, queue: Any) -> None:
@@ -129,3 +130,4 @@ class Workers:
         if self._pool:
             self._pool.shutdown(kill_workers=True)
             self._queue._writer.close()  # the relay then reads the end of the pipe
+            self._relaying.join(1)  # or it may drop the queue's lock while Python is exiting
