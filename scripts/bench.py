@@ -80,7 +80,7 @@ def retrain(folder):
     print(f"40k stock updates, extrapolated from 100: {peer:.0f} s")
     for flags in (["--algo", "cql"], ["--algo", "bc"], ["--precision", "fp32"]):
         seconds, retention = [], []
-        for seed in SEEDS:
+        for seed in range(11, 16):
             with tempfile.TemporaryDirectory() as scratch:
                 copy = shutil.copytree(folder(), Path(scratch) / "run")
                 arguments = ["retrain", copy, "--force", "--seed", seed, "--json", *flags]

@@ -229,6 +229,12 @@ def test_what_is_unsupported_is_refused_before_the_first_step(tmp_path, model, o
     assert not (tmp_path / "run").exists()
 
 
+def test_other_spaces_are_refused_while_the_first_task_is_still_being_saved(tmp_path):
+    small(SAC, witnessed()).learn(20, BlastCallback(tmp_path, "a", **EVERY_ROW))
+    with pytest.raises(BlastError, match="mismatched spaces"):
+        small(DQN, witnessed(discrete=True)).learn(20, BlastCallback(tmp_path, "b"))
+
+
 def test_failures_in_the_background_lose_neither_training_nor_rows(tmp_path, caplog):
     class Broken(gym.Wrapper):
         def step(self, action):

@@ -26,7 +26,7 @@ from blast_agent.precision import available_device
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.selection.methods import resolve
 
-_WORKER_NICENESS = 10
+_WORKER_NICENESS = 15
 
 
 class _Options(Schema):
@@ -130,6 +130,7 @@ class BlastCallback(BaseCallback):
                 catalog.set("spaces", self._spaces)
             self._signals.catch()
             owner.acquire()
+        owner.spaces = self._spaces
         owner.recorder.start()
         # SB3 tells callbacks nothing when `learn()` raises, and its steps must not be lost.
         owner.unfinished = self._finish

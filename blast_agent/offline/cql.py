@@ -27,6 +27,7 @@ _ROWS_PER_PASS = 1024
 class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     anchor: float
     critics: StackedMlp
+    squared = True
 
     @property
     def actor(self) -> nn.Module:
@@ -36,8 +37,13 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     def actor_optimizer(self) -> torch.optim.Optimizer:
         return self.policy_optim  # type: ignore[no-any-return]
 
+    def _error(self, actions: Tensor, anchors: Tensor) -> Tensor:
+        """Squared, it hedges where tasks conflict; unsquared, it follows each more closely."""
+        error = (actions - anchors).square().sum(1)
+        return error if self.squared else (error + 1e-4).sqrt()
+
     def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
-        return _squared_error(self.actor(inputs).squashed_mu, anchors).mean()
+        return self._error(self.actor(inputs).squashed_mu, anchors).mean()
 
     @torch.no_grad()
     def update_critic(self, batch: AnchoredBatch) -> dict[str, float]:
@@ -84,12 +90,8 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
             return losses
         # As in TD3+BC, dividing by the size of Q makes one anchor weight suit every reward scale.
         size = losses.actor_loss.detach().abs().clamp(min=1)
-        cloning = _squared_error(action.squashed_mu, batch.anchors) @ batch.anchor_weights
+        cloning = self._error(action.squashed_mu, batch.anchors) @ batch.anchor_weights
         return replace(losses, actor_loss=losses.actor_loss / size + self.anchor * cloning)
-
-
-def _squared_error(actions: Tensor, anchors: Tensor) -> Tensor:
-    return (actions - anchors).square().sum(1)
 
 
 class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]

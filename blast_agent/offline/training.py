@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from blast_agent.errors import DivergedError
 from blast_agent.experience.agent import Agent, Critic
 from blast_agent.offline.batches import TrainingRows
-from blast_agent.offline.cql import create_cql
+from blast_agent.offline.cql import AnchoredCQL, create_cql
 from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.precision import available_device
 from blast_agent.settings import Recipe
@@ -20,6 +20,7 @@ from blast_agent.transitions import Array, Observations, Transitions
 
 CLONING_UPDATES_PER_TASK = 2500
 CLONING_LEARNING_RATE = 3e-3
+RESTART_SHARE = 0.25
 
 Progress = Callable[[str, int, int], None]
 
@@ -59,6 +60,12 @@ class Training:
             if done < updates and done % (recipe.checkpoint_every or updates) == 0:
                 yield self.policy()
         yield self.policy()
+
+    def restart(self, progress: Progress) -> MemoryPolicy:
+        """Train on briefly from the full learning rate, with the other form of the anchor."""
+        if isinstance(self._learner, AnchoredCQL):
+            self._learner.squared = not self._learner.squared
+        return list(self.checkpoints(progress, RESTART_SHARE))[-1]
 
     def _anneal(self, rate: float, done: int, total: int) -> None:
         cosine = (1 + math.cos(math.pi * done / total)) / 2

@@ -26,8 +26,8 @@ def admit(owner: Owner, task: Task, spaces: Spaces) -> None:
         return
     with owner.folder.read() as catalog:
         tasks = catalog.tasks
-        if tasks:
-            catalog.spaces.require(spaces, f"task {task.name!r}")
+        if known_spaces := catalog.spaces if tasks else owner.spaces:
+            known_spaces.require(spaces, f"task {task.name!r}")
     for known in (t for t in tasks if t.name == task.name):
         for old, new in ((known.env, task.env), (known.params, task.params)):
             if None not in (old, new) and old != new:

@@ -20,7 +20,6 @@ from blast_agent.tuning.workers import report_progress
 
 CHOOSING_EPISODES = 10  # on each task, for a trial or a checkpoint
 GOOD_ENOUGH_LOSS = 0.03
-RESTART_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Cand
         losses = {policy: problem.loss(policy, "checkpoint") for policy in reversed(policies)}
         for _ in range(problem.recipe.restarts):
             if min(losses.values()) > GOOD_ENOUGH_LOSS:
-                *_, policy = training.checkpoints(progress, RESTART_SHARE)
+                policy = training.restart(progress)
                 losses[policy] = problem.loss(policy, "checkpoint")
     return Candidate(min(losses, key=losses.__getitem__), kept)
 

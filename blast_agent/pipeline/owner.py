@@ -18,6 +18,7 @@ from blast_agent.errors import BlastError, FolderBusyError, StorageError
 from blast_agent.pipeline.environments import Environments
 from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.selection.pruners import PRUNERS
+from blast_agent.spaces import Spaces
 from blast_agent.store.folder import RunFolder, unlinked
 from blast_agent.tuning.workers import Listener, Workers
 
@@ -64,6 +65,7 @@ class Owner:
         self.folder = RunFolder(path)
         self.dashboard = Dashboard(path / "tensorboard", self.say_once)
         self.environments = Environments()
+        self.spaces: Spaces | None = None  # of a learner whose rows may not be in the folder yet
         self.pruners = dict(PRUNERS)
         self.problems: list[str] = []
         self.listener: Listener = lambda *_: None
@@ -224,4 +226,5 @@ def owner_of(folder: str | os.PathLike[str]) -> Owner:
         _OWNERS[path] = Owner(path)
     elif not _OWNERS[path].folder.exists():
         _OWNERS[path].environments.clear()  # the folder was deleted, and its tasks with it
+        _OWNERS[path].spaces = None
     return _OWNERS[path]
