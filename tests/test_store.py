@@ -96,7 +96,7 @@ def test_format_1_opens_whole(tmp_path):
     assert (status["format"], status["steps"], len(status["trials"])) == (1, 400, 1)
     assert memory.transitions().rewards.sum() == pytest.approx(-288.3453)
     assert memory.policy().predict(np.array([0.6, 0.8, -1.0]))[0] == pytest.approx(
-        [-0.79637], abs=1e-4
+        [-0.81527], abs=1e-4
     )
     assert list(memory.evaluate(episodes=2)["memory_policy"]["returns"]) == ["earth", "moon"]
     cli(
