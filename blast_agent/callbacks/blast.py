@@ -87,6 +87,7 @@ class BlastCallback(BaseCallback):
         self._owner = owner_of(folder)
         self._owner.niceness = _WORKER_NICENESS
         self._eval_env = eval_env
+        self._handle_sigterm = handle_sigterm
         self._signals = StopSignals([signal.SIGTERM] if handle_sigterm else [])
         self._plan = self._planned(task, eval_env, task_params, reference)
         self._visits: dict[Any, Visit] = {}
@@ -246,6 +247,8 @@ class BlastCallback(BaseCallback):
         self._reader = self._owner.unfinished = None
         try:
             self._end_visits()
+            if self._handle_sigterm:  # once the handler is gone, the signal would take these rows
+                self._owner.recording.wait()
         finally:
             self._signals.release()
             self._owner.release()

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,14 @@ from blast_agent.offline.policy import MemoryPolicy
 def video_path(directory: Path, position: int, task: str) -> Path:
     """The position keeps apart names that differ only in characters unfit for a file name."""
     return directory / f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', task)[:80]}.mp4"
+
+
+def _follow(simulator: Any) -> None:
+    """Gymnasium 1.4 leaves MuJoCo's camera still, and the robot soon runs out of the picture."""
+    renderer = getattr(simulator, "mujoco_renderer", None)
+    if renderer and renderer.camera_id == -1:
+        with suppress(KeyError):
+            renderer.camera_id = simulator.model.camera("track").id
 
 
 def record(policy: MemoryPolicy, make_env: EnvFactory, path: Path, seed: int) -> None:
@@ -39,6 +48,7 @@ def record(policy: MemoryPolicy, make_env: EnvFactory, path: Path, seed: int) ->
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise BlastError(f"cannot record {path.name}: its environment renders no rgb_array")
         env.unwrapped.render_mode = "rgb_array"
+        _follow(env.unwrapped)
         path.parent.mkdir(parents=True, exist_ok=True)
         fps = env.metadata.get("render_fps", 30)
         with imageio.get_writer(path, fps=fps, macro_block_size=2) as film:
