@@ -22,6 +22,7 @@ model = SAC(
 )
 for name, make_env in tasks.items():
     model.set_env(make_env())
+    model.get_env().seed(0)
     model.replay_buffer.reset()
     callback = BlastCallback("runs/off_policy", task=name, eval_env=make_env, trials=0)
     model.learn(6_000, callback=callback, reset_num_timesteps=False)

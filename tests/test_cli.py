@@ -81,7 +81,8 @@ def test_the_live_learner_forgets_and_the_memory_policy_does_not(tmp_path):
     )
     assert "memory policy" in shown.stdout
     cli("eval", out, "--min-retention", 0.8)
-    assert "not met" in cli("eval", out, "--policy", 1, "--min-retention", 1, status=1).stderr
+    cli("retrain", out, "--force", "--anchor", 0, "--updates", 1, "--episodes", 2)
+    assert "retention is" in cli("eval", out, "--min-retention", 0.8, status=1).stderr
 
 
 def test_the_same_seed_gives_the_same_result_and_resuming_adds_tasks(tmp_path):
