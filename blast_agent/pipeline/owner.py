@@ -95,7 +95,8 @@ class Owner:
         path, name_file = self.folder.path, self.folder.path / "writer.pid"
         try:
             path.mkdir(parents=True, exist_ok=True)
-            unlinked(Path(self._lock.lock_file)), unlinked(name_file)
+            unlinked(Path(self._lock.lock_file))
+            unlinked(name_file)
             self._lock.acquire()
         except Timeout:
             holder = name_file.read_text()[:20] if name_file.is_file() else "?"

@@ -53,7 +53,8 @@ def tune(owner: Owner, settings: Settings, parallel: int, in_all: bool = False) 
     }
     history = [t for t in earlier if all(getattr(t, k) == v for k, v in conditions.items())]
     new: list[TrialRecord] = []
-    wanted, round_seconds = settings.trials - len(history) * in_all, 0.0
+    wanted = settings.trials - (len(history) if in_all else 0)
+    round_seconds = 0.0
 
     while len(new) < wanted and owner.boundaries == boundaries:
         start = time.monotonic()

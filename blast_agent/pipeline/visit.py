@@ -64,11 +64,8 @@ class Visit:
         owner, step, steps = self.owner, self.owner.clock, self.steps - self.saved_steps
         if not steps:
             return
-        recorder, self.recorder, self.saved_steps = (
-            self.recorder,
-            self.recorder.successor(),
-            self.steps,
-        )
+        recorder, self.recorder = self.recorder, self.recorder.successor()
+        self.saved_steps = self.steps
         owner.boundaries += 1
         choose = self.experience.settings.local_policy == "best"
 

@@ -94,7 +94,7 @@ def _trials(summary: Summary) -> Table:
 
 
 def render(summary: Summary) -> RenderableType:
-    trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
     if not summary["tasks"]:
         return Text("No task has reached its boundary yet.")
+    trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
     return Group(_table(summary), "", *trials, *map(Text, _notes(summary)))
