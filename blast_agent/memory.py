@@ -20,16 +20,19 @@ from blast_agent.pipeline.boundaries import absorb, admit
 from blast_agent.pipeline.candidates import train
 from blast_agent.pipeline.environments import TaskEnvFactory
 from blast_agent.pipeline.intake import gather
-from blast_agent.pipeline.owner import default_workers, owner_of
+from blast_agent.pipeline.owner import owner_of
 from blast_agent.reporting import export, video
-from blast_agent.reporting.summary import Summary, summarise
+from blast_agent.reporting.summary import Summary, heuristic_names, summarise
 from blast_agent.schema import given
 from blast_agent.seeds import derive, generator
 from blast_agent.selection.methods import find_pruner
+from blast_agent.selection.weights import Weights
 from blast_agent.settings import RECIPES, Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import PolicyRecord, TaskRecord
 from blast_agent.transitions import Transitions
+from blast_agent.tuning.cluster import ray_workers
+from blast_agent.tuning.posterior import DEFAULT_BETA, Posterior
 from blast_agent.tuning.workers import Listener
 
 DEFAULT_ROLLOUT_STEPS = 50_000
@@ -37,6 +40,8 @@ _CONSOLIDATION_ONLY = {
     "prune",
     "keep",
     "pool",
+    "probes",
+    "budget",
     "heuristics",
     "local_policy",
     "eval_every",
@@ -122,7 +127,7 @@ class Memory:
             job = gather(
                 owner, task, data, env, agent, vec_normalize, rollout_steps, trust_pickle, settings
             )
-            admit(owner, job.task, job.spaces)
+            admit(owner, job.task, job.spaces, job.settings)
             record = absorb(owner, job)
         owner.boundaries += 1
         if job.make_env:
@@ -148,29 +153,67 @@ class Memory:
         return settings
 
     def retrain(
-        self, *, force: bool = False, pruner: Any = None, **settings: Any
+        self,
+        *,
+        force: bool = False,
+        pruner: Any = None,
+        weights: Weights | Mapping[str, float] | None = None,
+        tilt: float | None = None,
+        **settings: Any,
     ) -> retraining.Retrained:
-        """Train a policy from scratch. It is promoted if it is the best to cover every task."""
+        """Train a policy from scratch. It is promoted if it is the best to cover every task.
+
+        A `pruner`, `weights` (λ by heuristic) or a `tilt` first select the rows again.
+        """
         resolved = self._prepare(settings)
         if pruner is None and settings.get("recipe"):
             pruner = RECIPES[resolved.recipe].get("pruner")
         if pruner is not None:
             pruner, function = find_pruner(pruner)
             self._owner.pruners[pruner] = function
-        return retraining.retrain(self._owner, resolved, pruner=pruner, force=force)
+        chosen = None
+        if weights is not None or tilt is not None:
+            with self._folder.read() as catalog:
+                chosen = catalog.weights.changed(heuristic_names(catalog.tasks), weights, tilt)
+        return retraining.retrain(self._owner, resolved, weights=chosen, pruner=pruner, force=force)
 
-    def tune(self, trials: int | None = None, **settings: Any) -> tuner.Tuned:
-        """Search for a better λ. One that wins reselects the rows and gives a new policy."""
+    def tune(
+        self,
+        trials: int | None = None,
+        *,
+        minutes: float | None = None,
+        ray: str | None = None,
+        **settings: Any,
+    ) -> tuner.Tuned:
+        """Search for a better λ. One that wins reselects the rows and gives a new policy.
+
+        It ends after `trials` or `minutes`, whichever come first. `ray` is a cluster's address.
+        """
+        if minutes is not None and not 0 < minutes < math.inf:
+            raise BlastError(f"minutes must be a number above 0, not {minutes}")
+        deadline = time.monotonic() + 60 * (minutes or math.inf)
         resolved, owner = self._prepare({"trials": trials, **settings}), self._owner
-        if not resolved.trials:
+        count = math.inf if minutes and trials is None else resolved.trials
+        if not count:
             raise BlastError("trials: give at least 1")
         with owner.writing():
             with self._folder.read() as catalog:
                 if reason := tuner.obstacle(retraining.read_problem(owner, catalog, resolved)):
                     raise BlastError(f"cannot tune λ: {reason}")
-            owner.improving.wait()
-            retraining.ensure_policy(owner, resolved)
-            return tuner.tune(owner, resolved, parallel=resolved.workers or default_workers())
+            local = nullcontext(owner.trainers(resolved.workers))
+            with local if ray is None else ray_workers(ray) as workers:
+                owner.improving.wait()
+                retraining.ensure_policy(owner, resolved)
+                parallel = settings.get("workers") or workers.count
+                return tuner.tune(owner, resolved, workers, parallel, count, deadline)
+
+    def posterior(self, beta: float = DEFAULT_BETA) -> Posterior:
+        """What the trials so far say about λ."""
+        self._owner.settle()
+        with self._folder.read() as catalog:
+            latest = [trial.recipe for trial in catalog.trials[-1:]] or [catalog.settings.training]
+            evidence = tuner.read_evidence(catalog, latest[0])
+        return Posterior.of(evidence, beta)
 
     def _stored(self, policy_id: int | None) -> tuple[PolicyRecord, MemoryPolicy]:
         self._owner.settle()
@@ -180,9 +223,8 @@ class Memory:
                 raise BlastError(f"{self.path} has no memory policy yet: retrain makes one")
             record = policies.get(max(policies) if policy_id is None else policy_id)
             if record is None:
-                raise BlastError(
-                    f"there is no policy {policy_id}; the ids run from 1 to {max(policies)}"
-                )
+                ids = f"{min(policies)} to {max(policies)}"
+                raise BlastError(f"there is no policy {policy_id}; the ids run from {ids}")
             return record, retraining.load_policy(catalog, record)
 
     def policy(self, id: int | None = None) -> MemoryPolicy:

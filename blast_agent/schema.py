@@ -21,7 +21,7 @@ MAX_COUNT = 1_000_000_000
 _COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([km]?)")
 
 
-def _count(value: Any) -> Any:
+def parse_count(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if not isinstance(value, str):
@@ -39,8 +39,8 @@ def _name(value: str) -> str:
     return value
 
 
-Count = Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(_count)]
-PositiveCount = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_count)]
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(parse_count)]
+PositiveCount = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(parse_count)]
 TaskName = Annotated[str, AfterValidator(_name)]
 Lowercase = BeforeValidator(
     lambda value: value.strip().lower() if isinstance(value, str) else value

@@ -1,25 +1,36 @@
 """How a memory consolidates, retrains and tunes: one set of names for flags, files and the API."""
 
+import math
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ByteSize, Field, model_validator
 
 from blast_agent.errors import BlastError
-from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given
+from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given, parse_count
 
-Context = Annotated[Literal["none", "history", "task"], Lowercase]
+Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
 Algorithm = Annotated[Literal["cql", "bc"], Lowercase]
+Boundaries = Annotated[Literal["announced", "detect"], Lowercase]
 Precision = Literal["auto", "bf16", "fp32"]
 Episodes = Annotated[int, Field(ge=2, le=10_000)]
 
-HEURISTIC_NAMES = ("fatality", "quantization", "weight_pruning", "coverage")
+PAPER_HEURISTICS = ("fatality", "quantization", "weight_pruning", "coverage")
+HEURISTIC_NAMES = (*PAPER_HEURISTICS, "closeness")
+
+CLONING_UPDATES_PER_TASK = 2500
+MAX_PROBES = 64
+_LABELLED_STATES = 32_000  # for each task; probes make up what its kept rows lack of this
+_PROBES_UNDER_BUDGET = 16  # which may later leave a task far fewer rows
+_POOL_MULTIPLE, _SMALLEST_POOL = 4, 20_000
+_SCREENING_SHARE = 0.4
 
 
 class Recipe(Schema):
     """Everything that decides how a policy is trained from rows and measured."""
 
     algo: Algorithm = "cql"
-    context: Context = "history"
+    context: Context = "belief"
     anchor: float = 10.0
     cloning_updates: int | None = None
     updates: int = 300
@@ -34,6 +45,18 @@ class Recipe(Schema):
     pruner: str = "tilted"
     precision: Precision = "auto"
     device: str = "cpu"
+
+    def cloning_for(self, tasks: int) -> int:
+        own = self.cloning_updates
+        return CLONING_UPDATES_PER_TASK * tasks if own is None else own
+
+    def screening(self, tasks: int) -> Self:
+        """A cheap stand-in that ranks selections much as this recipe does."""
+        cloning = math.ceil(self.cloning_for(tasks) * _SCREENING_SHARE)
+        changes = {"algo": "bc", "cloning_updates": cloning}
+        if not (self.anchor and cloning):
+            changes = {"updates": math.ceil(self.updates * _SCREENING_SHARE)}
+        return self.model_copy(update=changes | {"restarts": 0, "checkpoint_every": None})
 
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -54,6 +77,35 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
+class Budget(Schema):
+    """A bound on all pools together, in rows; or in bytes, on them and the memory policy."""
+
+    rows: PositiveCount | None = None
+    bytes: Annotated[ByteSize, Field(ge=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return data
+        text = str(data).strip()
+        if re.fullmatch(r"(?i)\d+(\.\d+)? ?([kmgt]i?)?b", text):
+            return {"bytes": text}
+        try:
+            return {"rows": parse_count(data)}
+        except ValueError:
+            raise ValueError(f"{data!r} is neither rows (100k) nor bytes (50MB)") from None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.rows is None) == (self.bytes is None):
+            raise ValueError("give either rows or bytes")
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.rows:,} rows" if self.rows else f"{self.bytes:,} bytes"
+
+
 class Settings(Schema):
     """What users choose. None means the recipe's own value."""
 
@@ -61,7 +113,9 @@ class Settings(Schema):
 
     prune: float = 0.9
     keep: PositiveCount | None = None
-    pool: Annotated[float, Field(ge=1)] = 4.0
+    pool: Annotated[float, Field(ge=1)] | None = None
+    probes: Annotated[int, Field(ge=0, le=MAX_PROBES)] | None = None
+    budget: Budget | None = None
     pruner: str | None = None
     heuristics: Annotated[tuple[str, ...], Field(min_length=1)] = HEURISTIC_NAMES
     local_policy: Annotated[Literal["best", "last"], Lowercase] = "best"
@@ -77,7 +131,7 @@ class Settings(Schema):
     precision: Precision = "auto"
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
 
-    trials: Count = 8
+    trials: Count = 24
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     episodes: Episodes | None = None
     eval_every: PositiveCount = 10_000
@@ -104,3 +158,14 @@ class Settings(Schema):
 
     def rows_to_keep(self, rows_seen: int) -> int:
         return min(rows_seen, self.keep or max(1, round(rows_seen * (1 - self.prune))))
+
+    def pool_size(self, rows_seen: int) -> int:
+        kept = self.rows_to_keep(rows_seen)
+        usual = max(_POOL_MULTIPLE * kept, _SMALLEST_POOL)
+        return min(round(self.pool * kept) if self.pool else usual, rows_seen)
+
+    def probes_for(self, rows_kept: int) -> int:
+        if self.probes is not None:
+            return self.probes
+        count = max(_LABELLED_STATES // rows_kept, _PROBES_UNDER_BUDGET if self.budget else 0)
+        return min(count, MAX_PROBES) if self.training.anchor else 0

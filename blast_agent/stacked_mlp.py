@@ -14,12 +14,17 @@ def linears(network: nn.Module) -> list[nn.Linear]:
     return [module for module in network.modules() if isinstance(module, nn.Linear)]
 
 
+def _bits(x: Tensor) -> Tensor:
+    """bf16 as integers of the same sign, which ReLU and its mask can use without widening."""
+    return x.view(torch.int16) if x.dtype == torch.bfloat16 else x
+
+
 class StackedMlp:
     """A view of `count` networks whose parameters stay the modules' own.
 
     `layers[i]` lists the `Linear` modules at depth i; their outputs, side by side, are shared
-    evenly among the networks. The first and last layers run in fp32 whatever `dtype` is: bf16
-    resolves neither observations nor large Q-values.
+    evenly among the networks. Going forward, the first and last layers run in fp32 whatever
+    `dtype` is: bf16 resolves neither observations nor large Q-values. Gradients need no such care.
     """
 
     def __init__(self, layers: Sequence[Sequence[nn.Linear]], count: int, dtype: torch.dtype):
@@ -40,7 +45,7 @@ class StackedMlp:
             shape = (count, -1, group[0].shape[1]) if group[0].ndim == 2 else (count, 1, -1)
             values.append(self.flat[start:end].view(shape))
             grads.append(flat_grad[start:end].view(shape))
-        self._count = count
+        self._count, self._dtype = count, dtype
         self._weights, self._biases = values[::2], values[1::2]
         self._weight_grads, self._bias_grads = grads[::2], grads[1::2]
         self._dtypes = [
@@ -64,33 +69,38 @@ class StackedMlp:
         self._tape = []
         x = inputs.expand(self._count, -1, -1)
         for weight, bias, dtype in zip(self._weights, self._biases, self._dtypes, strict=True):
-            x = x.relu_().to(dtype) if self._tape else x
+            if self._tape:
+                x = x.to(self._dtype)
+                _bits(x).clamp_min_(0)
             weight = weight.to(dtype)
             self._tape.append((x, weight))
-            x = torch.baddbmm(bias.to(dtype), x, weight.mT)
+            x = torch.baddbmm(bias.to(dtype), x.to(dtype), weight.mT)
         return x
 
     def backward(self, grad: Tensor, accumulate: bool = False) -> None:
         """Set the parameters' `.grad` from the gradient of the last forward's leading rows."""
         store = Tensor.add_ if accumulate else Tensor.copy_
         for depth in reversed(range(len(self._tape))):
-            x = self._tape[depth][0][:, : grad.shape[1]]
+            store(self._bias_grads[depth], grad.sum(1, keepdim=True))
+            grad = grad.to(self._dtype)
+            x = self._tape[depth][0][:, : grad.shape[1]].to(self._dtype)
             # The CPU kernels are much faster with the thin matrix on the left.
             thin_input = x.shape[2] < grad.shape[2]
             product = torch.bmm(x.mT, grad).mT if thin_input else torch.bmm(grad.mT, x)
             store(self._weight_grads[depth], product)
-            store(self._bias_grads[depth], grad.sum(1, keepdim=True))
             if depth:
                 grad = self._through(depth, grad)
 
     def input_gradient(self, grad: Tensor, first_column: int) -> Tensor:
         """Gradient of the last forward's inputs from `first_column` on, summed over networks."""
         for depth in reversed(range(1, len(self._tape))):
-            grad = self._through(depth, grad)
-        return torch.bmm(self._weights[0][:, :, first_column:].mT, grad.mT).sum(0).T
+            grad = self._through(depth, grad.to(self._dtype))
+        return torch.bmm(self._weights[0][:, :, first_column:].mT, grad.float().mT).sum(0).T
 
     def _through(self, depth: int, grad: Tensor) -> Tensor:
         x, weight = self._tape[depth]
+        weight = weight.to(self._dtype)
         grad = grad * weight if weight.shape[1] == 1 else torch.bmm(grad, weight)
-        masked: Tensor = torch.ops.aten.threshold_backward(grad, x[:, : grad.shape[1]], 0)
-        return masked.to(self._dtypes[depth - 1])
+        bits, active = _bits(grad), _bits(x[:, : grad.shape[1]])
+        torch.ops.aten.threshold_backward.grad_input(bits, active, 0, grad_input=bits)
+        return grad

@@ -47,6 +47,10 @@ def nested_columns(flat: Mapping[str, Array]) -> dict[str, Any]:
     return columns
 
 
+def no_probes(count: int) -> Array:
+    return np.zeros((count, 0, 0), np.int8)
+
+
 @dataclass(frozen=True, eq=False)
 class Transitions:
     """Rows that each stand alone, in the environment's own units."""
@@ -64,6 +68,7 @@ class Transitions:
     returns_to_go: Array
     episode_returns: Array  # NaN unless the whole episode was recorded
     local_actions: Array  # what the local policy does in this state
+    probe_actions: Array  # and in states around it: (N, probes, action_size) bytes
     scores: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -77,9 +82,15 @@ class Transitions:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """Join rows; only the scores that every part has survive."""
+        """Join rows; only the scores and probes that every part has survive."""
         shared = [name for name in parts[0].scores if all(name in p.scores for p in parts)]
-        columns = [p.columns() | {"scores": {n: p.scores[n] for n in shared}} for p in parts]
+        probes, size = np.min([p.probe_actions.shape[1:] for p in parts], axis=0)
+        columns = [
+            p.columns()
+            | {"scores": {n: p.scores[n] for n in shared}}
+            | {"probe_actions": p.probe_actions[:, :probes, :size]}
+            for p in parts
+        ]
         return cls(**each(lambda *arrays: np.concatenate(arrays), *columns))
 
     @classmethod
@@ -135,6 +146,7 @@ class Transitions:
             returns_to_go=(earned[last + 1] - earned[:-1]).astype(np.float32),
             episode_returns=np.where(whole, earned[last + 1] - earned[first], np.nan).astype("f4"),
             local_actions=actions,
+            probe_actions=no_probes(count),
         )
         usable = observed | terminals
         return rows if usable.all() else rows[usable]

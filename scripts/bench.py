@@ -100,9 +100,8 @@ def sac(folder):
         print(f"{name}: {rate:.0f} steps/s, {ratios}")
 
 
-def reach(folder, peer="stock"):
-    """Runs go two at a time, a core each. The peer is stopped at 4 times our median."""
-    slowdown = 1 if peer == "stock" else job("sac_rate", "bf16") / job("sac_rate", "stock")
+def reach(folder):
+    """Runs go side by side, a core each. Stock SAC is stopped at 3 times our median."""
     free = Queue()
     for core in CORES:
         free.put(core)
@@ -117,18 +116,12 @@ def reach(folder, peer="stock"):
         return result["seconds"] if result["reached"] else float("inf")
 
     with ThreadPoolExecutor(len(CORES)) as pool:
-        ours = median(pool.map(lambda seed: one("default", seed, 1800), SEEDS))
-        limit = 4 * ours / slowdown
-        theirs = list(pool.map(lambda seed: one(peer, seed, limit), SEEDS[:2]))
+        ours = median(pool.map(lambda seed: one("default", seed, 900), SEEDS))
+        theirs = list(pool.map(lambda seed: one("stock", seed, 3 * ours), SEEDS[:2]))
     if min(theirs) < float("inf"):  # otherwise two of three settle the median
-        theirs.append(one(peer, SEEDS[2], limit))
-    ratio = median(theirs) * slowdown / ours
-    print(f"median seconds to 2,000: {ours:.0f}; {'over 4' if ratio > 4 else round(ratio, 2)}x")
-
-
-def reach_estimate(folder):
-    """FastSAC on stock's settings finds the steps, which are priced at stock's measured rate."""
-    reach(folder, peer="stand-in")
+        theirs.append(one("stock", SEEDS[2], 3 * ours))
+    ratio = median(theirs) / ours
+    print(f"median seconds to 2,000: {ours:.0f}; {'over 3' if ratio > 3 else round(ratio, 2)}x")
 
 
 def scoring(folder):
@@ -183,19 +176,7 @@ def scale(folder):
 
 
 SECTIONS = {
-    f.__name__: f
-    for f in (
-        cql,
-        retrain,
-        sac,
-        scoring,
-        evaluation,
-        callback,
-        startup,
-        scale,
-        reach,
-        reach_estimate,
-    )
+    f.__name__: f for f in (cql, retrain, sac, scoring, evaluation, callback, startup, scale, reach)
 }
 
 
@@ -203,9 +184,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all but the last by default"
-    )
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--folder", type=Path, help="a finished run of envs/hopper.toml")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
@@ -216,9 +195,7 @@ def main():
             command("run", HERE.parent / "envs/hopper.toml", "--out", "runs/bench", "--resume")
         return options.folder or Path("runs/bench")
 
-    for name, section in [
-        (name, SECTIONS[name]) for name in options.sections or list(SECTIONS)[:-1]
-    ]:
+    for name, section in [(name, SECTIONS[name]) for name in options.sections or SECTIONS]:
         print(f"\n== {name}")
         section(folder)
 

@@ -64,6 +64,7 @@ def cql_update(variant):
     """Seconds for one update, sampling included."""
     import d3rlpy
 
+    from blast_agent.offline.batches import Lesson
     from blast_agent.offline.training import Training
 
     data = random_steps(EARTH, 20_000)
@@ -84,7 +85,7 @@ def cql_update(variant):
     spaces = Spaces.of(EARTH.make())
     recipe = Settings(recipe="paper", precision=variant, updates=101).training
     ticks = []
-    training = Training({"earth": to_transitions(data, spaces)}, spaces, recipe)
+    training = Training({"earth": Lesson(to_transitions(data, spaces))}, spaces, recipe)
     list(training.checkpoints(lambda *_: ticks.append(time.perf_counter())))
     return (ticks[-1] - ticks[0]) / 100
 
@@ -107,10 +108,8 @@ def seconds_to_reach(learner, seed, limit):
     """Seconds of learning until 5 deterministic episodes, every 5,000 steps, average 2,000."""
     if learner == "stock":
         model = SAC("MlpPolicy", EARTH.make(), seed=seed)
-    elif learner == "stand-in":
-        model = FastSAC("MlpPolicy", EARTH.make(), seed=seed)
     else:
-        model = learner_for(EARTH, Learner(), Settings(), 1_000_000, seed)
+        model = learner_for(EARTH.make, Learner(), Settings(), 1_000_000, seed)
     spaces, spent, best = Spaces.of(model), 0.0, 0.0
     while spent < limit and best < 2000:
         spent += seconds(lambda: model.learn(5000, reset_num_timesteps=False))

@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 from blast_agent.transitions import Transitions, each, rows_of
@@ -133,3 +136,25 @@ def logged(directory):
 
     events = EventAccumulator(str(directory), {"tensors": 0}).Reload()
     return {tag: [e.step for e in events.Tensors(tag)] for tag in events.Tags()["tensors"]}
+
+
+@contextmanager
+def running(arguments, cwd):
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(
+        command, cwd=cwd, start_new_session=True, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(folder, condition, process):
+    while process.poll() is None:
+        if folder.exists():
+            with folder.read() as catalog:
+                if condition(catalog):
+                    return
+        time.sleep(0.02)
+    pytest.fail(f"the process ended first: {process.stderr.read()}")

@@ -124,13 +124,16 @@ def test_discrete_actions_get_dqn(tmp_path):
         ("run --out x --prune 1", "prune"),
         ("run --out x --gravity moom", "did you mean 'moon'"),
         ("run --out x --env Acrobot-v1 --gravity moon", "cannot change the gravity"),
+        ("run --out x --budget 50kB", "leaves too little"),
+        ("run --out x --boundaries guess", "boundaries"),
+        ("retrain x --weights closeness", "should look like"),
         ("run absent.toml --out x", "absent.toml"),
         ("run stream.toml --out x", "mismatched spaces"),
         ("add x absent.hdf5 --name a", "absent.hdf5"),
         ("add x stream.toml --name a", "not an HDF5"),
         *(
             (f"{name} x", "not a run folder")
-            for name in ("status", "retrain", "tune", "eval", "export", "compact")
+            for name in ("status", "retrain", "tune", "posterior", "eval", "export", "compact")
         ),
     ],
 )
@@ -147,9 +150,14 @@ def test_add_retrain_tune_and_export_with_code_from_files(memory, tmp_path):
     factory = ["--env-factory", ROOT / "tests/support.py:make_slider"]
     tuned = cli_json("tune", memory.path, "--trials", 1, *factory)
     assert len(tuned["trials"]) == 1
+    assert tuned["simulator_steps"] == tuned["tuning_steps"] > 0
+    drawn = cli_json("posterior", memory.path, "--samples", 3)["samples"]
+    assert [sum(weights["shares"].values()) for weights in drawn] == pytest.approx([1] * 3)
     assert "no environment" in cli("tune", memory.path, status=2).stderr
-    candidate = cli_json("retrain", memory.path, "--algo", "bc", "--seed", 5, *factory)["candidate"]
-    assert candidate["retention"] > 0.7
+    flags = ["--algo", "bc", "--weights", "coverage=3, closeness=1", "--tilt", 4, "--force"]
+    status = cli_json("retrain", memory.path, *flags, *factory)
+    assert status["candidate"]["retention"] > 0.7
+    assert (status["weights"]["coverage"], status["weights"]["fatality"]) == (0.75, 0)
     name = "[bold]x[/i] :smile:"
     options = ["--heuristics", "coverage,mine.py:late", "--keep", 7, "--updates", 1]
     assert (

@@ -17,9 +17,9 @@ from support import (
     TINY,
     Slider,
     assert_witnessed,
+    cli,
     expert_data,
     log_of,
-    logged,
     make_slider,
     python,
 )
@@ -27,12 +27,8 @@ from support import (
 from blast_agent import BlastError, FastSAC, Memory
 from blast_agent.evaluation import retention
 from blast_agent.evaluation.episodes import ENDLESS_EPISODE_STEPS, episode_returns
-from blast_agent.pipeline.owner import owner_of
-from blast_agent.selection.weights import Weights
-from blast_agent.settings import Recipe
-from blast_agent.store.records import Returns, TrialRecord
+from blast_agent.store.records import Returns
 from blast_agent.transitions import each, rows_of
-from blast_agent.tuning import search
 
 
 def files_in(folder):
@@ -45,7 +41,7 @@ def files_in(folder):
 
 def test_kept_rows_are_true_transitions_in_the_right_number(memory):
     assert [(t.rows_seen, t.rows_kept, t.pool_rows) for t in memory.tasks] == [
-        (2000, 400, 1600)
+        (2000, 400, 2000)
     ] * 2
     assert_witnessed(memory.transitions("reversed"), log_of(expert_data(-1.0)))
     assert len(memory.transitions()) == 800
@@ -63,10 +59,38 @@ def test_context_decides_whether_opposite_tasks_can_be_told_apart(memory):
     assert memory.policy().id == 1
     assert min(returns.mean for returns in blind.returns.values()) < 40
     told = memory.retrain(context="task", force=True)
-    assert (told.promoted, memory.policy().id, memory.policy(1).context) == (True, 2, "history")
+    assert (told.promoted, memory.policy().id, memory.policy(1).context) == (True, 2, "belief")
     assert min(returns.mean for returns in told.returns.values()) > 45
     with pytest.raises(BlastError, match="needs its task"):
         memory.policy().predict(np.zeros(2))
+
+
+def test_the_belief_finds_the_task_and_follows_a_change_in_mid_episode(memory):
+    policy, env, state = memory.policy(), Slider(), None
+    seen, _ = env.reset(seed=0)
+    for env.gain, task in [(1.0, "ahead"), (-1.0, "reversed"), (1.0, "ahead")]:
+        for _ in range(15):
+            action, state = policy.predict(seen, state)
+            seen = env.step(action)[0]
+        assert policy.believed(state)[task] > 0.9
+
+
+def test_one_step_of_history_also_tells_opposite_tasks_apart(memory):
+    assert min(r.mean for r in memory.retrain(context="history").returns.values()) > 43
+
+
+def test_a_task_without_an_environment_has_a_labelled_stand_in(tmp_path):
+    memory = Memory(tmp_path)
+    memory.add(expert_data(), name="lost", **QUICK)
+    memory.retrain(**TINY)
+    poor = memory.status()["memory_policy"]
+    outcome = memory.retrain()
+    good = memory.status()["memory_policy"]
+    assert outcome.promoted and "offline stand-in for lost" in outcome.reason
+    assert good["stand_ins"]["lost"] > 0.95 > poor["stand_ins"]["lost"]
+    assert (good["retention"], good["returns"]) == (None, {})
+    assert not memory.retrain(**TINY).promoted
+    assert "Retention of lost is unmeasured" in cli("status", tmp_path).stdout
 
 
 def test_a_better_policy_is_promoted_and_a_stale_one_is_replaced(memory):
@@ -101,49 +125,6 @@ def test_the_paper_recipe_reselects_and_picks_among_checkpoints(memory):
     assert {task.pruner for task in memory.tasks} == {"gradient"}
     assert len(memory.transitions()) == len(before)
     assert not np.array_equal(memory.transitions().observations, before.observations)
-
-
-def test_tuning_adopts_weights_that_avoid_misleading_rows(tmp_path):
-    def honest(rows, agent, rng):
-        return rows.rewards > 0
-
-    def misleading(rows, agent, rng):
-        return rows.rewards < 0
-
-    # Labels come from the data here, and those marked by a negative reward are the wrong way round.
-    memory = Memory(tmp_path, make_slider)
-    options = {"heuristics": [honest, misleading], "keep": 200, "pool": 10}
-    memory.add(expert_data(), name="a", task_params={}, reference=49, **options, **QUICK)
-    with owner_of(tmp_path).folder.write() as catalog:
-        (task,) = catalog.tasks
-        pool = catalog.pool(task)
-        wrong = np.arange(len(pool)) % 2 == 0
-        pool.local_actions[wrong] = 2 - pool.local_actions[wrong]
-        pool.scores.update(honest=np.float32(~wrong), misleading=np.float32(wrong))
-        catalog.put_task(
-            task.model_copy(update={"pool": catalog.save_pool(pool)}), np.flatnonzero(wrong)[:200]
-        )
-        catalog.set("weights", Weights(shares={"honest": 0, "misleading": 1}, tilt=6))
-
-    tuned = memory.tune(6, workers=2)
-    status = memory.status()
-    assert tuned.adopted
-    assert status["weights"]["honest"] > 0.5
-    assert memory.transitions().scores["honest"].mean() > 0.6
-    assert (status["memory_policy"]["id"], len(status["trials"])) == (2, 6)
-    assert status["memory_policy"]["retention"] > 0.8
-    assert logged(tmp_path / "tensorboard/tuning")["tuning/loss"] == [1, 2, 3, 4, 5, 6]
-
-
-def test_gp_ucb_closes_in_on_the_best_weights():
-    names, goal, trials = ["a", "b"], np.array([4.5, 1.0]), []
-    for _ in range(14):
-        (weights,) = search.propose(names, trials, Weights(), 1, seed=0)
-        assert sum(weights.over(names)) == pytest.approx(1)
-        loss = float(np.square(search.to_point(weights, names) - goal).sum() / 40)
-        trials.append(TrialRecord(weights=weights, loss=loss, covers={}, recipe=Recipe(), seed=0))
-    assert trials[0].weights == Weights(shares={"a": 0.5, "b": 0.5})
-    assert search.to_point(search.best(names, trials, 0), names) == pytest.approx(goal, abs=0.5)
 
 
 def test_extending_merges_in_proportion_and_keeps_the_better_labels(tmp_path):
@@ -244,8 +225,8 @@ def test_damage_and_newer_formats_are_named(memory):
     with pytest.raises(BlastError, match=f"{file.name}.*'reversed'.*damaged"):
         memory.transitions()
     with sqlite3.connect(memory.path / "catalog.sqlite") as connection:
-        connection.execute("PRAGMA user_version = 2")
-    with pytest.raises(BlastError, match="format 2"):
+        connection.execute("PRAGMA user_version = 99")
+    with pytest.raises(BlastError, match="format 99"):
         memory.status()
 
 

@@ -24,11 +24,11 @@ def critic_gradient_error(precision):
     import torch
     from d3rlpy.algos.qlearning.torch.cql_impl import CQLImpl
 
-    from blast_agent.offline.batches import TrainingRows
+    from blast_agent.offline.batches import Lesson, TrainingRows
     from blast_agent.offline.cql import create_cql
 
     cpu, gradients = torch.device("cpu"), []
-    batch = TrainingRows({"a": ROWS}, SPACES, "none", cpu).batch(100)
+    batch = TrainingRows([Lesson(ROWS)], SPACES, "none", cpu).batch(100)
     for update, used in [(CQLImpl.update_critic, "fp32"), (None, precision)]:
         torch.manual_seed(0)
         learner = create_cql(2, SPACES, Settings(recipe="paper", precision=used).training, cpu)
@@ -45,6 +45,7 @@ def test_the_critics_gradient_is_d3rlpys_own(in_worker):
 def plain_cql_actions(discrete):
     import torch
 
+    from blast_agent.offline.batches import Lesson
     from blast_agent.offline.training import Training
 
     spaces = Spaces.of(make_slider({"discrete": discrete}))
@@ -54,7 +55,7 @@ def plain_cql_actions(discrete):
     changes |= {"action_samples": 2, "actor_learning_rate": 1e-3}
     recipe = Settings(recipe="paper").training.model_copy(update=changes)
     torch.manual_seed(0)
-    policies = list(Training({"a": rows}, spaces, recipe).checkpoints(lambda *_: None))
+    policies = list(Training({"a": Lesson(rows)}, spaces, recipe).checkpoints(lambda *_: None))
     return len(policies), policies[-1].predict(np.array([[4.0, 20.0], [6.0, 20.0]]))[0].ravel()
 
 

@@ -2,14 +2,11 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support import ROOT, cli_json, logged, python
+from support import ROOT, cli_json, logged, python, running, wait_for
 
 from blast_agent import Memory
 from blast_agent.online.checkpoints import read_checkpoint
@@ -34,28 +31,6 @@ gravity = "earth"
 gravity = "moon"
 steps = 300
 """
-
-
-@contextmanager
-def running(arguments, cwd):
-    command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(
-        command, cwd=cwd, start_new_session=True, stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def wait_for(folder, condition, process):
-    while process.poll() is None:
-        if folder.exists():
-            with folder.read() as catalog:
-                if condition(catalog):
-                    return
-        time.sleep(0.02)
-    pytest.fail(f"the process ended first: {process.stderr.read()}")
 
 
 def test_a_stream_survives_ctrl_c_sigterm_and_kill(tmp_path):
@@ -108,7 +83,7 @@ def test_a_resumed_learner_has_the_same_buffer_weights_and_generators(tmp_path):
 
     def learner(env, seed, saved):
         config = Learner(net_arch=[8], learning_starts=20, buffer_size=50, n_envs=2)
-        model = learner_for(EnvDescription(id=env), config, Settings(), 99, seed)
+        model = learner_for(EnvDescription(id=env).make, config, Settings(), 99, seed)
         callback = CheckpointingCallback(
             tmp_path / env, number=1, seconds=99, saved=saved, retrain="never"
         )

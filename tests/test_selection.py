@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blast_agent import BlastError
+from blast_agent.experience import probes
 from blast_agent.experience.agent import Agent, Critic
 from blast_agent.selection import heuristics, pruners
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights, min_max, ranks
+from blast_agent.settings import PAPER_HEURISTICS
 from blast_agent.spaces import Part, Spaces
 from blast_agent.transitions import Transitions
 
@@ -86,6 +88,37 @@ def test_coverage_finds_outliers_in_many_dimensions_and_rows():
     assert scores[:5].min() > np.median(scores)
 
 
+def test_closeness_votes_by_rank_so_that_far_states_have_a_say(monkeypatch):
+    monkeypatch.setattr(heuristics, "CLOSENESS_NEIGHBOURS", 2)
+    agent = replace(linear_agent([[1.0]]), visited=np.float32([[0], [0], [0], [100]]))
+    scores = heuristics.closeness(rows_at([0.1, 1, 2, 3, 30, 40]), agent, rng())
+    assert scores[[0, 1, 4, 5]] == pytest.approx([3, 3 * 2**-1.5, 2**-1.5, 1])
+    assert 0 > scores[2] > scores[3]  # without votes, by distance
+
+
+def test_probes_are_the_agents_actions_in_states_that_can_be_rebuilt():
+    parts = (Part(key="a", shape=(), dtype="int64", categories=(3,)), Part(key="x", shape=(2,)))
+    spaces = Spaces(parts=parts, action_shape=(1,), action_low=(0,), action_high=(4,))
+    seen = {"a": rng().integers(3, size=50), "x": np.float32(rng().normal(size=(50, 2)))}
+    agent = Agent(spaces, lambda o, _: 2 + 2 * np.tanh(o["x"][:, :1] + o["a"][:, None]))
+    rows = replace(rows_at(range(50)), observations=seen, local_actions=agent.act(seen))
+    spread = probes.spread_of(rows, spaces)
+    rows = replace(rows, probe_actions=probes.probe(agent, seen, spread, 8))[10:30]
+    states, actions = probes.labelled_states(rows, spaces, spread)
+    assert len(np.unique(states, axis=0)) == 20 * 9
+    assert set(states[:, :3].ravel()) == {0, 1}
+    assert actions[:, 0] == pytest.approx(
+        np.tanh(states[:, 3] + states[:, :3].argmax(1)), abs=0.005
+    )
+
+
+def test_a_task_follows_only_the_pulls_of_its_own_heuristics():
+    tuned = Weights(shares={"closeness": 0.9, "coverage": 0.1}, tilt=40)
+    assert tuned.tilt_over(["coverage"]) == pytest.approx(4)
+    assert tuned.tilt_over(["coverage", "new"]) == pytest.approx(4.5)
+    assert Weights().tilt_over(PAPER_HEURISTICS) == 2
+
+
 def test_normalisation_and_weighting():
     assert ranks(np.array([10, 30, 10, 20, 99])).tolist() == [0.125, 0.75, 0.125, 0.5, 1]
     assert min_max(np.array([2, 4, 10])).tolist() == [0, 0.25, 1]
@@ -146,6 +179,10 @@ def test_a_faulty_custom_pruner_is_refused(returned):
         ({"pruner": "topk"}, "did you mean 'top-k'"),
         ({"heuristics": ["fatal"]}, "did you mean 'fatality'"),
         ({"heuristics": []}, "at least one"),
+        ({"probes": 65}, "probes"),
+        ({"budget": "lots"}, "neither rows"),
+        ({"budget": "0MB"}, "budget"),
+        ({"budget": -5}, "budget"),
     ],
 )
 def test_bad_settings_are_named(options, message):
@@ -157,5 +194,6 @@ def test_the_paper_recipe_is_the_papers():
     settings, methods = resolve({"recipe": "paper"})
     recipe = settings.training
     assert methods.pruner is pruners.gradient
+    assert (settings.heuristics, settings.probes_for(10)) == (PAPER_HEURISTICS, 0)
     assert (recipe.anchor, recipe.batch_size, recipe.updates) == (0, 512, 40_000)
     assert (recipe.checkpoint_every, recipe.episodes) == (2_000, 100)

@@ -22,7 +22,7 @@ from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.spaces import Spaces
-from blast_agent.store.folder import RunFolder
+from blast_agent.store.folder import FORMAT_VERSION, RunFolder
 from blast_agent.store.records import Task, TaskRecord
 
 SPACES = Spaces.of(make_slider())
@@ -103,6 +103,7 @@ def test_format_1_opens_whole(tmp_path):
         "run", ROOT / "tests/fixtures/format1.toml", "--out", memory.path, "--resume", "--cycles", 2
     )
     assert [task.revision for task in memory.tasks] == [2, 2]
+    assert memory.status()["format"] == FORMAT_VERSION
 
 
 @contextmanager

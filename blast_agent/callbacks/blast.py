@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from blast_agent.callbacks.signals import StopSignals
 from blast_agent.callbacks.steps import StepReader, training_spaces
+from blast_agent.callbacks.watch import Step, Watch
 from blast_agent.errors import BlastError
 from blast_agent.experience.recorder import Recorder
 from blast_agent.experience.sb3_agents import AgentSnapshot, refuse_unsupported
 from blast_agent.memory import DEFAULT_ROLLOUT_STEPS, Memory
-from blast_agent.pipeline.boundaries import admit
+from blast_agent.pipeline.boundaries import admit, record_event
 from blast_agent.pipeline.consolidation import Experience
 from blast_agent.pipeline.environments import Plan, TaskEnvFactory, fitted, plan_task
 from blast_agent.pipeline.owner import owner_of
@@ -25,11 +27,14 @@ from blast_agent.pipeline.visit import Visit
 from blast_agent.precision import available_device
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.selection.methods import resolve
+from blast_agent.settings import Boundaries
+from blast_agent.store.records import Boundary
 
 _WORKER_NICENESS = 15
 
 
 class _Options(Schema):
+    boundaries: Boundaries
     boundary_every: PositiveCount | None
     boundary_key: str | None
     rollout_steps: PositiveCount
@@ -40,7 +45,8 @@ class BlastCallback(BaseCallback):
     """Consolidates what a model experiences into the memory at `folder`, in the background.
 
     A task ends when `learn()` does, and also every `boundary_every` steps, when
-    `info[boundary_key]` changes, or at a call to `boundary()`.
+    `info[boundary_key]` changes, or at a call to `boundary()`. With `boundaries="detect"` it
+    ends when the transitions show a change, and one that returns is merged with its earlier self.
 
     `eval_env` is what the task is measured on: a function that makes an environment, an
     environment, a Gymnasium id or an `EnvDescription`. Otherwise `env_factory(task_params)`
@@ -60,6 +66,7 @@ class BlastCallback(BaseCallback):
         task_params: Mapping[str, Any] | None = None,
         env_factory: TaskEnvFactory | None = None,
         reference: float | None = None,
+        boundaries: str = "announced",
         boundary_every: int | None = None,
         boundary_key: str | None = None,
         rollout_steps: int = DEFAULT_ROLLOUT_STEPS,
@@ -72,6 +79,7 @@ class BlastCallback(BaseCallback):
         available_device(self._settings.device)
         self._options = _Options.parse(
             {
+                "boundaries": boundaries,
                 "boundary_every": boundary_every,
                 "boundary_key": boundary_key,
                 "rollout_steps": rollout_steps,
@@ -83,6 +91,10 @@ class BlastCallback(BaseCallback):
                 "boundary_key goes with neither boundary_every nor eval_env: "
                 "pass env_factory, which gets {boundary_key: value} for each task"
             )
+        if self._options.boundaries == "detect" and (boundary_key or boundary_every):
+            raise BlastError(
+                "boundaries='detect' goes with neither boundary_key nor boundary_every"
+            )
         self.memory = Memory(folder, env_factory)
         self._owner = owner_of(folder)
         self._owner.niceness = _WORKER_NICENESS
@@ -92,6 +104,8 @@ class BlastCallback(BaseCallback):
         self._plan = self._planned(task, eval_env, task_params, reference)
         self._visits: dict[Any, Visit] = {}
         self._reader: StepReader | None = None
+        self._watch: Watch | None = None
+        self._base_name = task
 
     def _planned(
         self, name: str, env: Any, params: Mapping[str, Any] | None, reference: float | None
@@ -107,6 +121,8 @@ class BlastCallback(BaseCallback):
         reference: float | None = None,
     ) -> None:
         """End the current task, if training is under way; the steps that follow are `task`'s."""
+        if self._options.boundaries == "detect":
+            raise BlastError("with boundaries='detect', boundaries are not announced")
         plan = self._planned(task, eval_env, task_params, reference)
         if self._reader:
             self._check(plan)
@@ -114,7 +130,7 @@ class BlastCallback(BaseCallback):
         self._plan, self._eval_env = plan, eval_env
 
     def _check(self, plan: Plan) -> None:
-        admit(self._owner, plan.task, self._spaces)
+        admit(self._owner, plan.task, self._spaces, self._settings)
         if plan.snapshot:
             fitted(plan.snapshot, self._spaces, plan.task.name)
 
@@ -140,6 +156,14 @@ class BlastCallback(BaseCallback):
             owner.dashboard.mirror = Path(self.model.tensorboard_log).absolute() / "blast"
         self._labels: list[Any] = [None] * self.training_env.num_envs
         self._first_step = owner.clock
+        if self._options.boundaries == "detect":
+            self._watch = Watch(self._spaces, len(self._labels), self._settings.seed)
+            self._plan_detected()
+
+    def _plan_detected(self) -> None:
+        """A task is named after the step at which it began, and measured as it is by now."""
+        task, name = self._plan.task, f"{self._base_name}-{self._owner.clock}"
+        self._plan = self._planned_anyway(name, task.params, task.own_reference)
 
     def _names(self) -> list[Any]:
         """For each environment, what tells its task from others: None for the planned task."""
@@ -160,6 +184,11 @@ class BlastCallback(BaseCallback):
         name, params, reference = f"{task.name}-{label}", task.params, task.own_reference
         if key:
             name, params, reference = str(label), {**(params or {}), key: label}, None
+        return self._planned_anyway(name, params, reference)
+
+    def _planned_anyway(
+        self, name: str, params: Mapping[str, Any] | None, reference: float | None
+    ) -> Plan:
         try:
             plan = self._planned(name, self._eval_env, params, reference)
             self._check(plan)
@@ -195,42 +224,70 @@ class BlastCallback(BaseCallback):
         from_reset = (
             owner.clock == self._first_step and self._reader is not None and self._reader.from_reset
         )
-        return Visit(
-            owner, experience, Recorder(self._spaces, len(self._labels), capacity, from_reset)
-        )
+        recorder = Recorder(self._spaces, len(self._labels), capacity, from_reset)
+        recognise = self._watch.detector.recognise if self._watch else None
+        return Visit(owner, experience, recorder, recognise=recognise)
+
+    def _agent(self) -> AgentSnapshot:
+        """The learner as it was at the last recorded step."""
+        return (self._watch and self._watch.agent) or AgentSnapshot.of(self.model)
 
     def _on_step(self) -> bool:
         if self._reader is None:  # the memory was closed in mid-training
             return True
         try:
-            self._record(self._reader.read(self.locals))
+            self._take(self._reader.read(self.locals))
         except Exception as error:
             self._owner.say_once(f"a step was not recorded: {error}")
         if self._signals.received:
             self._stop(self._signals.received)
         return True
 
+    def _take(self, step: Step) -> None:
+        watch = self._watch
+        if watch is None:
+            return self._record(step)
+        changed = watch.add(step, self.model)
+        for settled in watch.settled():
+            self._record(settled)
+        if changed:
+            owner = self._owner
+            boundary = Boundary(began=owner.clock, noticed=owner.clock + watch.held_rows)
+            self._changed()
+            owner.recording.submit("noting a boundary", partial(record_event, owner, boundary))
+
+    def _changed(self) -> None:
+        assert self._watch is not None
+        self._end_visits()
+        self._watch.restart()
+        self._plan_detected()
+
+    def _flush(self) -> None:
+        for step in self._watch.drained() if self._watch else ():
+            self._record(step)
+
     def _stop(self, signal_number: int) -> None:
+        self._flush()
         for visit in self._visits.values():
             visit.stopping = True
-            visit.save(AgentSnapshot.of(self.model))
+            visit.save(self._agent())
         self._visits.clear()
         self._owner.close()
         raise SystemExit(128 + signal_number)
 
-    def _record(self, step: dict[str, Any]) -> None:
+    def _record(self, step: Step) -> None:
         labels, count = self._names(), len(self._labels)
         for label in [label for label in self._visits if label not in labels]:
-            self._visits.pop(label).end(AgentSnapshot.of(self.model))
+            self._visits.pop(label).end(self._agent())
         for label in labels:
             if label not in self._visits:
                 self._visits[label] = self._open(label)
         for label, visit in self._visits.items():
             # Checked a step late, so that neither happens twice at a boundary.
             if visit.steps and visit.steps % self._settings.eval_every < count:
-                visit.measure(AgentSnapshot.of(self.model))
+                visit.measure(self._agent())
             if visit.steps - visit.saved_steps >= (self._options.checkpoint_every or math.inf):
-                visit.save(AgentSnapshot.of(self.model))
+                visit.save(self._agent())
             here = [own == label for own in labels]
             visit.recorder.add(**step | {"valid": step["valid"] & here})
             visit.steps += count
@@ -238,11 +295,12 @@ class BlastCallback(BaseCallback):
 
     def _end_visits(self) -> None:
         while self._visits:
-            self._visits.popitem()[1].end(AgentSnapshot.of(self.model))
+            self._visits.popitem()[1].end(self._agent())
 
     def _finish(self) -> None:
         if self._reader is None:
             return
+        self._flush()
         self._reader.close()
         self._reader = self._owner.unfinished = None
         try:

@@ -2,10 +2,7 @@
 
 import io
 import json
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,12 +10,14 @@ import typer
 from typer import Argument, Option
 
 from blast_agent.cli import options as o
-from blast_agent.cli.output import command, err, progress_bars, show
+from blast_agent.cli.improving import posterior, retrain, tune
+from blast_agent.cli.opening import opened
+from blast_agent.cli.output import err, show
+from blast_agent.cli.running import run
 from blast_agent.errors import BlastError
-from blast_agent.user_code import load_function
 
 if TYPE_CHECKING:
-    from blast_agent.memory import Memory
+    pass
 
 app = typer.Typer(
     help="Continual reinforcement learning: one policy for every task, from a few of its rows.",
@@ -28,109 +27,7 @@ app = typer.Typer(
 )
 
 
-@contextmanager
-def _open(folder: Path, env_factory: str | None = None) -> Iterator["Memory"]:
-    from blast_agent.memory import Memory
-    from blast_agent.tuning.workers import silence_gym_notice
-
-    silence_gym_notice()
-    factory = load_function(env_factory) if env_factory else None
-    with progress_bars() as listener, Memory(folder, factory) as memory:
-        memory.on_progress(listener)
-        yield memory
-
-
-@app.command()
-def run(
-    stream: Annotated[
-        Path | None, Argument(metavar="[STREAM.toml]", help="Flags override it.")
-    ] = None,
-    *,
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder to create.")],
-    env: Annotated[str | None, Option(metavar="ID", help="A Gymnasium id (Hopper-v5).")] = None,
-    gravity: Annotated[
-        str | None, Option(metavar="LIST", help="One for each task: earth,moon,3.71.")
-    ] = None,
-    mass: Annotated[
-        str | None, Option(metavar="LIST", help="Scales: one, or one for each task.")
-    ] = None,
-    friction: Annotated[str | None, Option(metavar="LIST", help="Scales, likewise.")] = None,
-    steps: Annotated[
-        str | None, Option(metavar="LIST", help="Steps on each task (100k), likewise.")
-    ] = None,
-    cycles: Annotated[int | None, Option(help="Passes over the tasks.")] = None,
-    shuffle: Annotated[
-        bool | None, Option("--shuffle/--no-shuffle", help="Shuffle each pass.")
-    ] = None,
-    start: Annotated[
-        str | None, Option(metavar="MODE", help="reset the learner at boundaries, or carry it.")
-    ] = None,
-    retrain: Annotated[
-        str | None, Option(metavar="WHEN", help="boundary, demand or never.")
-    ] = None,
-    trials: Annotated[
-        int | None, Option(help="Background trials of λ after each boundary (8).")
-    ] = None,
-    wait: Annotated[float | None, Option(help="Seconds that tuning gets at the end (60).")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in DIR.")] = False,
-    prune: o.Prune = None,
-    keep: o.Keep = None,
-    pool: o.Pool = None,
-    pruner: o.Pruner = None,
-    heuristics: o.Heuristics = None,
-    recipe: o.Recipe = None,
-    context: o.Context = None,
-    updates: o.Updates = None,
-    episodes: o.Episodes = None,
-    workers: o.Workers = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
-    seed: o.Seed = None,
-    as_json: o.Json = False,
-) -> None:
-    """Learn a stream of tasks, keeping a memory of each."""
-    from blast_agent.cli.streams import stream_from
-
-    parsed = stream_from(
-        stream,
-        top={"env": env, "cycles": cycles, "shuffle": shuffle, "seed": seed, "wait": wait},
-        per_task={"gravity": gravity, "mass": mass, "friction": friction, "steps": steps},
-        learner={"start": start},
-        memory={
-            **{"prune": prune, "keep": keep, "pool": pool, "pruner": pruner, "recipe": recipe},
-            **{"heuristics": o.listed(heuristics), "retrain": retrain, "trials": trials},
-            **{"context": context, "updates": updates, "episodes": episodes, "workers": workers},
-            **{"device": device, "precision": precision},
-        },
-    )
-    from blast_agent.tuning.workers import silence_gym_notice
-
-    silence_gym_notice()
-    import torch
-
-    from blast_agent.online.runner import run_stream
-
-    torch.set_num_threads(1)  # the other cores are the workers'
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with progress_bars() as listener:
-            memory = run_stream(parsed, out, listener, resume)
-    except (SystemExit, KeyboardInterrupt):
-        err.print("Stopped. To go on, repeat the command with --resume.")
-        raise
-    summary = memory.status()
-    next_steps = [command("tensorboard", "--logdir", out / "tensorboard")]
-    if summary["memory_policy"]:
-        next_steps.append(command("blast-agent", "eval", out))
-    else:
-        next_steps.append(command("blast-agent", "retrain", out))
-    if any(task["learned"] for task in summary["tasks"]):
-        next_steps.append(command("blast-agent", "tune", out, "--trials", 8))
-    show(
-        summary | {"problems": memory.problems}, as_json, "\nNext:", *(f"  {c}" for c in next_steps)
-    )
-    if memory.problems:
-        raise typer.Exit(1)
+app.command()(run)
 
 
 @app.command()
@@ -164,6 +61,8 @@ def add(
     prune: o.Prune = None,
     keep: o.Keep = None,
     pool: o.Pool = None,
+    probes: o.Probes = None,
+    budget: o.Budget = None,
     pruner: o.Pruner = None,
     heuristics: o.Heuristics = None,
     recipe: o.Recipe = None,
@@ -180,7 +79,7 @@ def add(
     physics = given({"gravity": gravity, "mass": mass, "friction": friction})
     if physics and not env:
         raise BlastError(f"--{next(iter(physics))} needs --env")
-    with _open(folder) as memory:
+    with opened(folder) as memory:
         memory.add(
             data,
             name=name,
@@ -193,6 +92,8 @@ def add(
             prune=prune,
             keep=keep,
             pool=pool,
+            probes=probes,
+            budget=budget,
             pruner=pruner,
             heuristics=o.listed(heuristics),
             recipe=recipe,
@@ -204,73 +105,8 @@ def add(
     show(memory.status(), as_json)
 
 
-@app.command()
-def retrain(
-    folder: o.Folder,
-    force: Annotated[
-        bool, Option("--force", help="Promote the policy even if it is no better.")
-    ] = False,
-    anchor: Annotated[float | None, Option(help="Weight of cloning; 0 is plain CQL (10).")] = None,
-    algo: o.Algo = None,
-    recipe: o.Recipe = None,
-    pruner: o.Pruner = None,
-    context: o.Context = None,
-    updates: o.Updates = None,
-    episodes: o.Episodes = None,
-    workers: o.Workers = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
-    env_factory: o.EnvFactory = None,
-    seed: o.Seed = None,
-    as_json: o.Json = False,
-) -> None:
-    """Train a memory policy from scratch on the global buffer."""
-    from blast_agent.reporting.summary import performance
-
-    with _open(folder, env_factory) as memory:
-        outcome = memory.retrain(
-            force=force,
-            anchor=anchor,
-            algo=algo,
-            recipe=recipe,
-            pruner=pruner,
-            context=context,
-            updates=updates,
-            episodes=episodes,
-            workers=workers,
-            device=device,
-            precision=precision,
-            seed=seed,
-        )
-    candidate: dict[str, Any] = performance(outcome.returns, memory.tasks, outcome.policy.tasks[-1])
-    candidate |= {
-        "promoted": outcome.promoted,
-        "reason": outcome.reason,
-        "regressions": outcome.regressions,
-    }
-    lines = [f"The new policy was {'' if outcome.promoted else 'not '}promoted: {outcome.reason}."]
-    if not outcome.promoted:
-        returns = ", ".join(f"{name} {r.mean:.0f}" for name, r in outcome.returns.items())
-        lines.append(f"Its returns: {returns or 'unmeasured'}. --force promotes it regardless.")
-    show(memory.status() | {"candidate": candidate}, as_json, *lines)
-
-
-@app.command()
-def tune(
-    folder: o.Folder,
-    trials: Annotated[int, Option(help="How many more values of λ to try.")] = 8,
-    updates: o.Updates = None,
-    workers: o.Workers = None,
-    device: o.Device = None,
-    env_factory: o.EnvFactory = None,
-    seed: o.Seed = None,
-    as_json: o.Json = False,
-) -> None:
-    """Search for a better λ; one that wins reselects the rows and gives a new policy."""
-    with _open(folder, env_factory) as memory:
-        tuned = memory.tune(trials, updates=updates, workers=workers, device=device, seed=seed)
-    verdict = f"A new λ was {'' if tuned.adopted else 'not '}adopted: {tuned.reason}."
-    show(memory.status() | {"adopted": tuned.adopted, "reason": tuned.reason}, as_json, verdict)
+for improving in (retrain, tune, posterior):
+    app.command()(improving)
 
 
 @app.command("eval")
@@ -288,7 +124,7 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Play the memory policy on every task, in episodes that had no part in choosing it."""
-    with _open(folder, env_factory) as memory:
+    with opened(folder, env_factory) as memory:
         summary = memory.evaluate(policy, episodes=episodes, seed=seed)
         videos = list(map(str, memory.record_videos(video, policy, seed or 0))) if video else []
     show(summary | {"videos": videos}, as_json, *videos)
@@ -323,7 +159,7 @@ def export(
     from blast_agent.store.folder import unlinked
 
     out = out or unlinked(folder / "export")
-    with _open(folder, env_factory) as memory:
+    with opened(folder, env_factory) as memory:
         manifest = memory.export(out, o.listed(formats) or [], policy=policy, task=task)
     files = [str(out / file) for file in (*manifest["files"].values(), "manifest.json")]
     print(json.dumps(manifest, indent=2) if as_json else "\n".join(files))
@@ -343,7 +179,7 @@ def status(folder: o.Folder, as_json: o.Json = False) -> None:
 @app.command()
 def compact(folder: o.Folder, as_json: o.Json = False) -> None:
     """Keep only the selected rows. This cannot be undone, and ends tuning for these tasks."""
-    with _open(folder) as memory:
+    with opened(folder) as memory:
         memory.compact()
     show(memory.status(), as_json)
 

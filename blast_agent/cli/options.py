@@ -21,14 +21,18 @@ PolicyId = Annotated[int | None, Option("--policy", metavar="ID", help="An earli
 
 Prune = Annotated[float | None, _setting("ρ, the share of rows seen to drop (0.9).")]
 Keep = Annotated[str | None, _setting("Rows to keep for each task, instead of ρ.", "ROWS")]
-Pool = Annotated[float | None, _setting("Rows left for tuning, as a multiple of those kept (4).")]
+Pool = Annotated[float | None, _setting("Rows left for tuning, as a multiple of those kept.")]
+Probes = Annotated[int | None, _setting("Nearby states whose action each row also keeps.")]
+Budget = Annotated[str | None, _setting("A bound on the memory: 50MB, or rows.", "SIZE")]
 Pruner = Annotated[
     str | None, _setting("tilted, gradient, top-k, uniform or FILE.py:FUNCTION.", "NAME")
 ]
 Heuristics = Annotated[str | None, _setting("Names or FILE.py:FUNCTION, with commas.", "LIST")]
 Recipe = Annotated[str | None, _setting("default or paper.", "NAME")]
 Algo = Annotated[str | None, _setting("cql, or bc for cloning alone.", "NAME")]
-Context = Annotated[str | None, _setting("What the policy is told: none, history or task.", "NAME")]
+Context = Annotated[
+    str | None, _setting("What the policy is told: belief, history, task or none.", "NAME")
+]
 Updates = Annotated[str | None, _setting("CQL updates.", "N")]
 Episodes = Annotated[int | None, _setting("Episodes for each reported return (20).")]
 Workers = Annotated[int | None, _setting("Worker processes.")]

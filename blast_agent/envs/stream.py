@@ -10,7 +10,7 @@ from blast_agent.envs.description import EnvDescription, Gravity, Scale
 from blast_agent.errors import BlastError, explained, unknown
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, TaskName, given
 from blast_agent.seeds import generator
-from blast_agent.settings import Settings
+from blast_agent.settings import Boundaries, Settings
 
 MAX_FILE_BYTES = 1_000_000
 MAX_VISITS = 10_000
@@ -21,7 +21,7 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 class Learner(Schema):
     """SAC's arguments, or DQN's where actions are discrete."""
 
-    start: Annotated[Literal["reset", "carry"], Lowercase] = "reset"
+    start: Annotated[Literal["reset", "carry", "memory", "auto"], Lowercase] = "reset"
     learning_rate: Fraction = 1e-3
     gamma: Fraction = 0.99
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 256
@@ -46,6 +46,7 @@ class _Conditions(Schema):
     friction: Scale | None = None
     max_episode_steps: PositiveCount | None = None
     kwargs: dict[str, JsonValue] | None = None
+    drift: Count | None = None
 
 
 class StreamTask(_Conditions):
@@ -80,6 +81,7 @@ class Stream(_Conditions):
     order: tuple[str, ...] | None = None
     cycles: PositiveCount = 1
     shuffle: bool = False
+    boundaries: Boundaries = "announced"
     seed: Count = 0
     wait: Annotated[float, Field(ge=0)] = 60
     checkpoint_seconds: Annotated[float, Field(gt=0)] = 120
@@ -103,6 +105,8 @@ class Stream(_Conditions):
             raise ValueError("memory.seed: put seed at the top of the file, for the whole run")
         if {"prune", "keep"} <= self.memory.model_fields_set:
             raise ValueError("memory: give prune or keep, not both")
+        if self.learner.start in ("memory", "auto") and self.memory.retrain == "never":
+            raise ValueError(f"learner.start {self.learner.start!r} needs a memory policy to train")
         return self
 
     def _completed(self, task: StreamTask) -> StreamTask:

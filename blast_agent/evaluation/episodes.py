@@ -11,7 +11,7 @@ from blast_agent.envs.snapshot import time_limit
 from blast_agent.errors import BlastError, explained
 from blast_agent.seeds import global_seed
 from blast_agent.spaces import Spaces
-from blast_agent.transitions import Array, Observations, length, rows_of, stacked
+from blast_agent.transitions import Array, Observations, each, length, rows_of, stacked
 
 ENDLESS_EPISODE_STEPS = 10_000  # where an environment declares no time limit
 _SIDE_BY_SIDE = 20
@@ -28,6 +28,29 @@ class RandomPolicy:
 
     def predict(self, observation: Observations, state: Any) -> tuple[Array, None]:
         return self.spaces.random_actions(length(observation), self.rng), None
+
+
+class Watched:
+    """A policy that counts its steps, and with `remember` keeps each step's observations."""
+
+    def __init__(self, policy: Policy, remember: bool = False):
+        self._policy, self._remember = policy, remember
+        self._seen: list[Observations] = []
+        self._times: list[int] = []
+        self._time = self.steps = 0
+
+    def predict(self, observation: Observations, state: Any) -> tuple[Array, Any]:
+        self.steps += length(observation)
+        if self._remember:
+            self._time = 0 if state is None else self._time + 1
+            self._seen.append(observation)
+            self._times += [self._time] * length(observation)
+        action, state = self._policy.predict(observation, state)
+        return action, state or ()
+
+    def seen(self) -> tuple[Observations, Array]:
+        """Every observation, and its step within its episode."""
+        return each(lambda *parts: np.concatenate(parts), *self._seen), np.array(self._times)
 
 
 def episode_returns(policy: Policy, make_env: EnvFactory, episodes: int, seed: int) -> list[float]:

@@ -3,7 +3,11 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import numpy as np
+
+from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.store.records import Returns, TaskRecord
+from blast_agent.transitions import Transitions
 
 PROMOTION_MARGIN = 0.05  # the most that a better policy may lose on any one task
 
@@ -12,6 +16,13 @@ def normalised(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> d
     """Clipped normalised return for each task that was learned and measured, in their order."""
     scores = {t.name: t.normalise(returns[t.name].mean) for t in tasks if t.name in returns}
     return {name: score for name, score in scores.items() if score is not None}
+
+
+def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
+    """The offline stand-in for a return: the share of the local actions' variance explained."""
+    own, wanted = map(policy.spaces.encode_actions, (policy.act_on(rows), rows.local_actions))
+    error = np.square(own - wanted).sum(1).mean() / max(wanted.var(0).sum(), 1e-3)
+    return float(max(1 - error, 0))
 
 
 def retention(scores: Mapping[str, float]) -> float | None:

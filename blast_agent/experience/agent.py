@@ -35,6 +35,7 @@ class Agent:
     spaces: Spaces
     actor: Callable[[Observations, bool], Array]
     critic: Critic | None = None
+    visited: Observations | None = None  # a sample of the states that its own episodes reach
 
     def act(self, observations: Observations, deterministic: bool = True) -> Array:
         """(N, ...) actions for a batch of observations."""

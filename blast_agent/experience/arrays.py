@@ -9,11 +9,11 @@ import numpy as np
 
 from blast_agent.errors import BlastError
 from blast_agent.spaces import Part, Spaces, stored_dtype
-from blast_agent.transitions import Array, Transitions, each, flat_columns
+from blast_agent.transitions import Array, Transitions, each, flat_columns, no_probes
 
 MAX_VALUES = 2_000_000_000  # in one dataset: 8 GB as float32
 REQUIRED = ("observations", "actions", "rewards", "terminals")
-_EXPORTED = {column.name for column in fields(Transitions)} - {"scores"}
+_EXPORTED = {column.name for column in fields(Transitions)} - {"scores", "probe_actions"}
 _ALIASES = {"terminations": "terminals", "truncations": "timeouts"}
 _KNOWN = {*_EXPORTED, "timeouts", "breaks", "fragment_starts"}
 
@@ -132,7 +132,8 @@ def to_transitions(
 ) -> Transitions:
     typed = {name: _typed(name, column, spaces) for name, column in columns.items()}
     if typed.keys() >= _EXPORTED:  # an export of ours: its rows already stand alone
-        return Transitions(**{name: typed[name] for name in _EXPORTED})
+        probes = no_probes(len(typed["rewards"]))
+        return Transitions(**{name: typed[name] for name in _EXPORTED}, probe_actions=probes)
     steps = {name: typed[name] for name in REQUIRED}
     terminals, observations = typed["terminals"], typed["observations"]
     following, timeouts = typed.get("next_observations"), typed.get("timeouts")

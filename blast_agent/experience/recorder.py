@@ -55,7 +55,7 @@ class Recorder:
 
     def add(self, **step: Any) -> None:
         """One value of each column for each environment; rows that are not `valid` are left out."""
-        step["resets"], self._just_reset = self._just_reset, False
+        step["resets"], self._just_reset = step.get("resets", self._just_reset), False
         for name, values in flat_columns(step).items():
             self._rings[name][self.count % self._length] = values
         self.count += 1

@@ -3,7 +3,7 @@
 d3rlpy's own datasets take each next observation from the next row, which pruning has removed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,99 +11,131 @@ import torch
 from d3rlpy.torch_utility import TorchMiniBatch
 from torch import Tensor
 
+from blast_agent.experience.probes import labelled_states
 from blast_agent.offline.policy import network_inputs, remembered, state_before
 from blast_agent.settings import Context
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Transitions
 
-# This share of cloned rows hides its history, so the policy also acts sensibly without any:
+# This share of rows hides its history, so the policy also acts sensibly without any:
 # on an episode's first step, and for callers who do not pass its state back.
 HISTORY_DROPOUT = 0.2
 
 
 @dataclass(frozen=True)
+class Lesson:
+    """One task's rows, with the spread of their probes."""
+
+    rows: Transitions
+    spread: Sequence[float] = ()
+    cloned: Array | None = None  # a mask, if only some rows' local actions are worth cloning
+
+
+@dataclass(frozen=True)
 class AnchoredBatch(TorchMiniBatch):  # type: ignore[misc]
+    anchor_inputs: Tensor = torch.empty(0)  # noqa: RUF009
     anchors: Tensor = torch.empty(0)  # noqa: RUF009
-    anchor_weights: Tensor = torch.empty(0)  # noqa: RUF009
+
+
+class Table:
+    """Columns resident on the device. Every task is drawn equally often."""
+
+    def __init__(self, tasks: Sequence[Mapping[str, Array]], device: torch.device):
+        self.columns = {
+            name: torch.tensor(
+                np.concatenate([task[name] for task in tasks]), dtype=torch.float32, device=device
+            )
+            for name in tasks[0]
+        }
+        self._sizes = torch.tensor([len(task["inputs"]) for task in tasks], device=device)
+        self._starts = self._sizes.cumsum(0) - self._sizes
+
+    def scaling(self, flags: int) -> tuple[Tensor, Tensor]:
+        """The inputs' mean and scale. The last `flags` are of unit size, however seldom set."""
+        inputs = self.columns["inputs"]
+        spread = inputs.double().std(0, correction=0).float()
+        scale = torch.where(spread > 1e-6, spread, 1)
+        scale[len(scale) - flags :] = 1
+        return inputs.double().mean(0).float(), scale
+
+    def standardise(self, mean: Tensor, scale: Tensor, history: int) -> None:
+        """`history` counts the last inputs, which dropout hides."""
+        for name in self.columns.keys() & {"inputs", "next_inputs"}:
+            self.columns[name].sub_(mean).div_(scale)
+        self._hidden = (-mean / scale)[len(mean) - history :]
+
+    def draw(self, count: int) -> dict[str, Tensor]:
+        device = self._sizes.device
+        task = torch.randint(len(self._sizes), (count,), device=device)
+        offset = torch.randint(2**62, (count,), device=device) % self._sizes[task]
+        index = self._starts[task] + offset
+        batch = {name: column.index_select(0, index) for name, column in self.columns.items()}
+        if len(self._hidden):
+            batch["inputs"][: int(count * HISTORY_DROPOUT), -len(self._hidden) :] = self._hidden
+        return batch
+
+
+def _steps(rows: Transitions, spaces: Spaces, context: Context, task: Array) -> dict[str, Array]:
+    features, actions = spaces.features(rows.observations), spaces.encode_actions(rows.actions)
+    following, after = spaces.features(rows.next_observations), remembered(features, actions)
+    return {
+        "inputs": network_inputs(context, features, state_before(rows, spaces), task),
+        "next_inputs": network_inputs(context, following, after, task),
+        "actions": rows.actions[:, None] if spaces.discrete else actions,
+        "rewards": rows.rewards[:, None],
+        "terminals": rows.terminals[:, None],
+    }
+
+
+def _labels(lesson: Lesson, inputs: Array, spaces: Spaces) -> dict[str, Array]:
+    """A probe shares its row's context, which teaches that the state decides the action."""
+    chosen = slice(None) if lesson.cloned is None else lesson.cloned
+    states, actions = labelled_states(lesson.rows[chosen], spaces, lesson.spread)
+    context = np.tile(
+        inputs[chosen, spaces.feature_size :], (1 + lesson.rows.probe_actions.shape[1], 1)
+    )
+    return {"inputs": np.hstack([states, context]), "anchors": actions}
 
 
 class TrainingRows:
-    """The global buffer, scaled and resident on the device. Every task is drawn equally often."""
+    """The global buffer, scaled and resident on the device."""
 
     def __init__(
-        self,
-        tasks: Mapping[str, Transitions],
-        spaces: Spaces,
-        context: Context,
-        device: torch.device,
-        anchored: Array | None = None,
+        self, tasks: Sequence[Lesson], spaces: Spaces, context: Context, device: torch.device
     ):
-        rows = Transitions.concatenate(list(tasks.values()))
-        sizes = np.array([len(part) for part in tasks.values()])
-        task = np.repeat(np.eye(len(tasks), dtype=np.float32), sizes, axis=0)
-        features, actions = spaces.features(rows.observations), spaces.encode_actions(rows.actions)
-        before = state_before(rows, spaces)
-        inputs = network_inputs(context, features, before, task)
-        self.mean: Array = inputs.mean(0, dtype=np.float64).astype(np.float32)
-        spread = inputs.std(0, dtype=np.float64)
-        self.scale: Array = np.where(spread > 1e-6, spread, 1).astype(np.float32)
-        if context != "none":
-            # Flags are already of unit size, and nearly constant ones must not be magnified.
-            self.scale[-1 if context == "history" else -len(tasks) :] = 1
-
-        def tensor(array: Array) -> Tensor:
-            return torch.tensor(array, dtype=torch.float32, device=device)
-
-        def scaled(raw: Array) -> Tensor:
-            return tensor((raw - self.mean) / self.scale)
-
-        following = spaces.features(rows.next_observations)
-        after = remembered(features, actions)
-        self._inputs = scaled(inputs)
-        self._blind_inputs = scaled(network_inputs(context, features, before * 0, task))
-        self._next_inputs = scaled(network_inputs(context, following, after, task))
-        self._actions = tensor(rows.actions[:, None] if spaces.discrete else actions)
-        self._anchors = tensor(spaces.encode_actions(rows.local_actions))
-        reward_size = np.sqrt(np.mean(np.square(rows.rewards, dtype=np.float64))) or 1
-        self._rewards = tensor(rows.rewards[:, None] / reward_size)
-        self._terminals = tensor(rows.terminals[:, None])
-        self._anchored = tensor(np.ones(len(rows)) if anchored is None else anchored)
-        self._cloned = None if anchored is None else self._anchored.nonzero()[:, 0]
-        self._sizes = torch.tensor(sizes, device=device)
-        self._starts = self._sizes.cumsum(0) - self._sizes
-        self._device = device
-        self.input_size = inputs.shape[1]
-
-    def _draw(self, count: int) -> Tensor:
-        task = torch.randint(len(self._sizes), (count,), device=self._device)
-        offset = torch.randint(2**62, (count,), device=self._device) % self._sizes[task]
-        return self._starts[task] + offset
-
-    def _dropped_out(self, index: Tensor) -> Tensor:
-        blind = int(len(index) * HISTORY_DROPOUT)
-        return torch.cat([self._blind_inputs[index[:blind]], self._inputs[index[blind:]]])
+        steps = [
+            _steps(lesson.rows, spaces, context, task)
+            for lesson, task in zip(tasks, np.eye(len(tasks), dtype=np.float32), strict=True)
+        ]
+        labels = [_labels(t, s["inputs"], spaces) for t, s in zip(tasks, steps, strict=True)]
+        self._steps, self._labels = Table(steps, device), Table(labels, device)
+        rewards = self._steps.columns["rewards"]
+        rewards /= float(rewards.double().square().mean().sqrt()) or 1
+        flags = {"none": 0, "history": 1}.get(context, len(tasks))
+        self.mean, self.scale = self._steps.scaling(flags)
+        self.input_size = len(self.mean)
+        history = self.input_size - spaces.feature_size if context == "history" else 0
+        for table in (self._steps, self._labels):
+            table.standardise(self.mean, self.scale, history)
 
     def cloning_batch(self, count: int) -> tuple[Tensor, Tensor]:
-        if self._cloned is None:
-            index = self._draw(count)
-        else:
-            index = self._cloned[torch.randint(len(self._cloned), (count,), device=self._device)]
-        return self._dropped_out(index), self._anchors[index]
+        batch = self._labels.draw(count)
+        return batch["inputs"], batch["anchors"]
 
     def batch(self, count: int) -> AnchoredBatch:
-        index = self._draw(count)
-        actions, rewards = self._actions[index], self._rewards[index]
-        weights = self._anchored[index]
+        batch = self._steps.draw(count)
+        actions, rewards = batch["actions"], batch["rewards"]
+        anchor_inputs, anchors = self.cloning_batch(count)
         return AnchoredBatch(
-            observations=self._dropped_out(index),
+            observations=batch["inputs"],
             actions=actions,
             rewards=rewards,
-            next_observations=self._next_inputs[index],
-            terminals=self._terminals[index],
+            next_observations=batch["next_inputs"],
+            terminals=batch["terminals"],
             intervals=torch.ones_like(rewards),
             next_actions=actions,  # CQL reads neither this nor the next
             returns_to_go=rewards,
-            device=str(self._device),
-            anchors=self._anchors[index],
-            anchor_weights=weights / weights.sum().clamp(min=1),
+            device=str(actions.device),
+            anchor_inputs=anchor_inputs,
+            anchors=anchors,
         )

@@ -21,13 +21,13 @@ from blast_agent.stacked_mlp import StackedMlp
 # d3rlpy's defaults for these suit runs a hundred times longer than the anchored recipe's.
 _ANCHORED = {"initial_temperature": 0.01, "critic_learning_rate": 1e-3, "tau": 0.05}
 _DISCRETE_TARGET_INTERVAL = 50
-_ROWS_PER_PASS = 1024
+_ROWS_PER_PASS = 2048
 
 
 class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     anchor: float
     critics: StackedMlp
-    squared = True
+    squared: bool
 
     @property
     def actor(self) -> nn.Module:
@@ -37,13 +37,10 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     def actor_optimizer(self) -> torch.optim.Optimizer:
         return self.policy_optim  # type: ignore[no-any-return]
 
-    def _error(self, actions: Tensor, anchors: Tensor) -> Tensor:
+    def cloning_loss(self, outputs: Tensor, anchors: Tensor) -> Tensor:
         """Squared, it hedges where tasks conflict; unsquared, it follows each more closely."""
-        error = (actions - anchors).square().sum(1)
-        return error if self.squared else (error + 1e-4).sqrt()
-
-    def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
-        return self._error(self.actor(inputs).squashed_mu, anchors).mean()
+        error: Tensor = (outputs.tanh() - anchors).square().sum(1)
+        return (error if self.squared else (error + 1e-4).sqrt()).mean()
 
     @torch.no_grad()
     def update_critic(self, batch: AnchoredBatch) -> dict[str, float]:
@@ -90,7 +87,7 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
             return losses
         # As in TD3+BC, dividing by the size of Q makes one anchor weight suit every reward scale.
         size = losses.actor_loss.detach().abs().clamp(min=1)
-        cloning = self._error(action.squashed_mu, batch.anchors) @ batch.anchor_weights
+        cloning = self.cloning_loss(self.actor(batch.anchor_inputs).mu, batch.anchors)
         return replace(losses, actor_loss=losses.actor_loss / size + self.anchor * cloning)
 
 
@@ -107,15 +104,15 @@ class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
     def actor_optimizer(self) -> torch.optim.Optimizer:
         return self.q_function_optim  # type: ignore[no-any-return]
 
-    def cloning_loss(self, inputs: Tensor, anchors: Tensor) -> Tensor:
-        return cross_entropy(self.actor(inputs).q_value, anchors)
+    def cloning_loss(self, outputs: Tensor, anchors: Tensor) -> Tensor:
+        return cross_entropy(outputs, anchors)
 
     def compute_loss(self, batch: AnchoredBatch, q_tpn: Tensor) -> Any:
         losses = super().compute_loss(batch, q_tpn)
         if not self.anchor:
             return losses
         values = self.actor(batch.observations).q_value
-        cloning = cross_entropy(values, batch.anchors, reduction="none") @ batch.anchor_weights
+        cloning = self.cloning_loss(self.actor(batch.anchor_inputs).q_value, batch.anchors)
         size = values.detach().abs().mean().clamp(min=1)
         return replace(losses, loss=losses.loss / size + self.anchor * cloning)
 
@@ -152,5 +149,6 @@ def create_cql(
     learner.__class__ = AnchoredDiscreteCQL if spaces.discrete else AnchoredCQL
     learner.anchor = recipe.anchor
     if not spaces.discrete:
+        learner.squared = recipe.context in ("none", "history")
         learner.critics = StackedMlp.of(learner.q_function, dtype)
     return learner

@@ -1,6 +1,7 @@
-"""Encoders and optimizers for d3rlpy's factories."""
+"""Networks and optimizers, some of them for d3rlpy's factories."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,8 @@ from d3rlpy.models import EncoderFactory
 from d3rlpy.optimizers import OptimizerFactory
 from torch import Tensor, nn
 from torch.nn.functional import linear
+
+from blast_agent.transitions import Array
 
 
 class Encoder(nn.Module):
@@ -50,3 +53,18 @@ class FusedAdam(OptimizerFactory):  # type: ignore[misc]
     ) -> torch.optim.Optimizer:
         parameters = [p for _, module in named_modules for p in module.parameters(recurse=False)]
         return torch.optim.Adam(parameters, lr=lr, fused=True)
+
+
+def annealed(optimizer: torch.optim.Optimizer, rate: float, total: int) -> Iterator[int]:
+    """Counts updates from 1, while the learning rate falls from `rate` along a cosine."""
+    for done in range(total):
+        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done / total)) / 2
+        yield done + 1
+
+
+def network_arrays(mean: Tensor, scale: Tensor, layers: Sequence[nn.Linear]) -> dict[str, Array]:
+    """A perceptron as the memory policy holds it."""
+    tensors = {"mean": mean, "scale": scale}
+    for i, layer in enumerate(layers):
+        tensors |= {f"weight{i}": layer.weight.T, f"bias{i}": layer.bias}
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in tensors.items()}

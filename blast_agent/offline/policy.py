@@ -2,14 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from blast_agent.errors import BlastError, unknown
-from blast_agent.settings import Context
+from blast_agent.settings import Context, Recipe
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Observations, Transitions, each
+
+RECOGNISER = "recogniser_"  # begins the names of its arrays
+RECOGNISER_HIDDEN = (128, 128)
+# One odd step can say only so much against a task, and none is ever ruled out for good.
+_LEAST_CHANCE = 0.02
+_LEAST_BELIEF = 1e-6
 
 
 def remembered(features: Any, encoded_actions: Any, xp: Any = np) -> Any:
@@ -28,11 +35,35 @@ def network_inputs(context: Context, features: Any, state: Any, task: Any, xp: A
     """Observation features beside the context. `state` is all zero at an episode's start."""
     if context == "none":
         return features
-    if context == "task":
+    if context != "history":
         return xp.concatenate([features, task * xp.ones_like(features[:, :1])], axis=1)
     size = features.shape[1]
     change = (features - state[:, :size]) * state[:, -1:]
     return xp.concatenate([features, change, state[:, size:]], axis=1)
+
+
+def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
+    """At least the size of a stored policy, whatever its context."""
+    history = 2 * spaces.feature_size + spaces.action_size + 1
+    actor = [max(history, spaces.feature_size + tasks), *recipe.actor_hidden, spaces.action_size]
+    layers = [*pairwise(actor), *pairwise([history, *RECOGNISER_HIDDEN, tasks])]
+    return sum(4 * (before + 1) * (after + 2) + 256 for before, after in layers)
+
+
+def _perceptron(arrays: Mapping[str, Any], inputs: Any, prefix: str = "") -> Any:
+    x, layer = (inputs - arrays[f"{prefix}mean"]) / arrays[f"{prefix}scale"], 0
+    while f"{prefix}weight{layer}" in arrays:
+        x = x.clip(min=0) if layer else x
+        x = x @ arrays[f"{prefix}weight{layer}"] + arrays[f"{prefix}bias{layer}"]
+        layer += 1
+    return x
+
+
+def updated_belief(belief: Any, logits: Any, xp: Any = np) -> Any:
+    """Bayes' rule over tasks. A belief of all zeros, as at an episode's start, is uniform."""
+    chances = xp.exp(logits - xp.amax(logits, 1)[:, None]).clip(min=_LEAST_CHANCE)
+    joint = (belief + _LEAST_BELIEF) * chances
+    return joint / joint.sum(1)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +79,11 @@ class MemoryPolicy:
 
     @property
     def state_size(self) -> int:
+        """The last step, then with `context="belief"` the chance of each task."""
+        return self._history_size + len(self.tasks) * (self.context == "belief")
+
+    @property
+    def _history_size(self) -> int:
         return self.spaces.feature_size + self.spaces.action_size + 1
 
     def for_task(self, task: str) -> Self:
@@ -56,24 +92,39 @@ class MemoryPolicy:
             raise BlastError(unknown("task", task, self.tasks))
         return replace(self, task=task)
 
+    def act_on(self, rows: Transitions) -> Array:
+        """Actions in stored rows, believing in the task that it was told, if any."""
+        state = np.zeros((len(rows), self.state_size), np.float32)
+        state[:, : self._history_size] = state_before(rows, self.spaces)
+        if self.context == "belief" and self.task in self.tasks:
+            state[:, self._history_size + self.tasks.index(self.task)] = 1
+        return np.asarray(self.step(rows.observations, state)[0])
+
+    def believed(self, state: tuple[Array, ...]) -> dict[str, Array]:
+        """The chance of each task in a state that `predict` returned, with `context="belief"`."""
+        return dict(zip(self.tasks, state[0][:, self._history_size :].T, strict=False))
+
     def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
         """Actions and the next state for a batch, on NumPy or torch."""
         if self.context == "task" and self.task is None:
             raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
+        features = self.spaces.features(observations, xp)
+        history, belief = state[:, : self._history_size], state[:, self._history_size :]
         task = None
         if self.context == "task":
             task = xp.asarray([name == self.task for name in self.tasks], dtype=xp.float32)
-        features = self.spaces.features(observations, xp)
-        x = network_inputs(self.context, features, state, task, xp)
-        x = (x - self.arrays["mean"]) / self.arrays["scale"]
-        for layer in range(len(self.arrays) // 2 - 1):
-            x = x.clip(min=0) if layer else x
-            x = x @ self.arrays[f"weight{layer}"] + self.arrays[f"bias{layer}"]
+        elif self.context == "belief":
+            evidence = network_inputs("history", features, history, None, xp)
+            logits = _perceptron(self.arrays, evidence, RECOGNISER)
+            task = belief = updated_belief(belief, logits, xp)
+        x = _perceptron(self.arrays, network_inputs(self.context, features, history, task, xp))
         if self.spaces.discrete:
             encoded = (x.argmax(1)[:, None] == xp.arange(x.shape[1])) * xp.ones_like(x)
         else:
             encoded = xp.tanh(x)
-        return self.spaces.decode_actions(encoded, xp), remembered(features, encoded, xp)
+        return self.spaces.decode_actions(encoded, xp), xp.concatenate(
+            [remembered(features, encoded, xp), belief], axis=1
+        )
 
     def predict(
         self,

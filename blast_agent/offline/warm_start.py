@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy, mse_loss
 
 from blast_agent.experience.normalisation import Normalisation
-from blast_agent.offline.policy import MemoryPolicy, state_before
+from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.transitions import Transitions, rows_of
 
 _BATCH_SIZE = 256
@@ -32,7 +32,7 @@ def distil(
     model: Any, policy: MemoryPolicy, rows: Transitions, updates: int, rng: np.random.Generator
 ) -> None:
     network, spaces = model.policy, policy.spaces
-    actions, _ = policy.step(rows.observations, state_before(rows, spaces))
+    actions = policy.act_on(rows)
     if not spaces.discrete and network.squash_output:
         actions = spaces.encode_actions(actions)
     targets = torch.as_tensor(actions, device=model.device)

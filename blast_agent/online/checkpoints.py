@@ -5,6 +5,7 @@ import json
 import math
 import signal
 import time
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from blast_agent.callbacks.blast import BlastCallback
 from blast_agent.callbacks.signals import StopSignals
+from blast_agent.callbacks.watch import Step
 from blast_agent.errors import StorageError
 from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.online.learners import learned_state, set_learned_state
@@ -22,7 +24,7 @@ from blast_agent.store.folder import Catalog
 from blast_agent.store.records import Checkpoint
 from blast_agent.transitions import Array, each, flat_columns, nested_columns
 
-_COUNTERS = ("num_timesteps", "_n_updates", "_episode_num", "_n_calls")
+_COUNTERS = ("num_timesteps", "_n_updates", "_episode_num", "_n_calls", "inherited")
 
 
 def _packed(state: Any) -> Array:
@@ -61,15 +63,26 @@ def _refill(model: Any, visit: Visit) -> None:
 
 
 class CheckpointingCallback(BlastCallback):
-    """Checkpoints every `seconds`, at the boundary, and on Ctrl-C or SIGTERM, which end the run."""
+    """Checkpoints every `seconds`, at the boundary, and on Ctrl-C or SIGTERM, which end the run.
+
+    A detected change ends `learn()`, and leaves the steps since it in `held` for the next visit.
+    """
 
     def __init__(
-        self, *args: Any, number: int, seconds: float, saved: dict[str, Any] | None, **kwargs: Any
+        self,
+        *args: Any,
+        number: int,
+        seconds: float,
+        saved: dict[str, Any] | None,
+        held: Sequence[Step] = (),
+        **kwargs: Any,
     ):
         super().__init__(*args, **kwargs)
         self._number, self._seconds, self._saved = number, seconds, saved
         self._signals = StopSignals([signal.SIGINT, signal.SIGTERM])
         self._refusal: StorageError | None = None
+        self.held, self._over = list(held), False
+        self._cut = False
 
     def prepare(self, model: Any) -> None:
         """Put the saved learner back, before `learn()` resets its environments."""
@@ -96,13 +109,36 @@ class CheckpointingCallback(BlastCallback):
                 visit.best_return = float(saved["best_return"][0])
             _refill(self.model, visit)
             self._owner.clock += visit.steps
+            if self._watch and visit.steps:
+                self._watch.detector.catch_up(visit.recorder.transitions().columns())
+        held, self.held = self.held, []
+        for number, step in enumerate(held):
+            self._take(step if number else step | {"resets": False})
+        self._cut = bool(held)
+
+    def _plan_detected(self) -> None:
+        """The runner has named the task."""
+
+    def _take(self, step: Step) -> None:
+        # A new learner has new environments, so its first step does not follow the held ones.
+        super()._take(step | {"resets": True} if self._cut else step)
+        self._cut = False
+
+    def _changed(self) -> None:
+        assert self._watch is not None
+        self.held, self._over = self._watch.hand_over(), True
+
+    def _on_step(self) -> bool:
+        return super()._on_step() and not self._over
 
     def _checkpoint(self) -> None:
         model, visit, owner, steps = self.model, self._visit, self._owner, self._visit.steps
         generators = [np.random.get_state(legacy=False), *(g.state for g in _generators(model))]
         state = {
             "learned": learned_state(model),
-            "counters": {name: vars(model)[name] for name in _COUNTERS if name in vars(model)},
+            # Steps that detection still holds back are not in the recorder, and are taken again.
+            "counters": {name: vars(model)[name] for name in _COUNTERS if name in vars(model)}
+            | {"num_timesteps": steps},
             "generators": json.dumps(generators, default=np.ndarray.tolist),
             "torch_generator": torch.get_rng_state(),
         }
@@ -145,9 +181,11 @@ class CheckpointingCallback(BlastCallback):
     def _finish(self) -> None:
         """A visit that was cut off is not consolidated: its checkpoint will resume it."""
         self._visits.clear()
+        self._watch = None
         super()._finish()
 
     def _on_training_end(self) -> None:
+        self._flush()
         self._checkpoint()
         self._end_visits()
         super()._on_training_end()

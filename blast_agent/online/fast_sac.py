@@ -111,6 +111,9 @@ class FastSAC(SAC):
         for name, mean in zip(names, means, strict=False):
             self.logger.record(f"train/{name}", mean)
 
+    def _steer(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
+        """For subclasses, to add to the gradient of the actor's unsquashed means."""
+
     def _update(self, networks: _Networks, batch: ReplayBufferSamples) -> Tensor:
         """One SAC update; returns the entropy coefficient and the losses."""
         actor, critics, targets = networks
@@ -157,6 +160,7 @@ class FastSAC(SAC):
         log_std_grad = (
             (mean_grad * spread[:rows]).sub_(weight).mul_((log_std == raw_log_std)[:rows])
         )
+        self._steer(states, mean[:rows], mean_grad)
         actor.backward(torch.cat([mean_grad, log_std_grad], 1)[None])
         self.actor.optimizer.step()
 

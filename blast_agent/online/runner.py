@@ -1,19 +1,25 @@
 """Runs a stream: a plain SB3 loop with the public callback."""
 
-from collections.abc import Mapping
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from blast_agent.callbacks.watch import Step
+from blast_agent.envs.description import EnvFactory
 from blast_agent.envs.stream import Stream, StreamTask
-from blast_agent.errors import BlastError
+from blast_agent.envs.world import Schedule, World
 from blast_agent.memory import Memory
-from blast_agent.online.checkpoints import CheckpointingCallback, read_checkpoint
-from blast_agent.online.learners import LearnerLog, learned_state, learner_for, set_learned_state
+from blast_agent.online.checkpoints import CheckpointingCallback
+from blast_agent.online.learners import LearnerLog, learned_state, learner_for
+from blast_agent.online.resuming import finished_visits, take_up
+from blast_agent.online.transfer import begin
 from blast_agent.pipeline.boundaries import improve
-from blast_agent.pipeline.owner import Owner, owner_of
+from blast_agent.pipeline.budget import check_budget
+from blast_agent.pipeline.owner import owner_of
 from blast_agent.precision import available_device
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import resolve
@@ -44,104 +50,102 @@ def _common_spaces(visits: list[StreamTask]) -> Spaces:
     return spaces
 
 
-def _difference(old: Any, new: Any, path: str) -> str | None:
-    if isinstance(old, dict) and isinstance(new, dict):
-        found = (_difference(old.get(k), new.get(k), f"{path}.{k}".lstrip(".")) for k in old | new)
-        return next(filter(None, found), None)
-    return None if old == new else f"{path} was {old!r} and is now {new!r}"
+class _Run:
+    """The visits that are left, each with a learner of its own."""
 
+    def __init__(self, stream: Stream, memory: Memory, options: dict[str, Any], listener: Listener):
+        self._stream, self._memory, self._options = stream, memory, options
+        self._owner, self._listener = owner_of(memory.path), listener
+        self._settings, self._schedule = resolve(options)[0], Schedule(stream.visits())
+        self.carried: dict[str, Any] | None = None
+        self.saved: dict[str, Any] | None = None
+        self._held: list[Step] = []
 
-def _finished_visits(owner: Owner, plan: dict[str, Any], resume: bool) -> int:
-    """How far an earlier run got. Its stream may since have gained tasks, and nothing else."""
-    path = owner.folder.path
-    if not owner.folder.exists():
-        return 0
-    with owner.folder.read() as catalog:
-        old, tasks = catalog.get("stream"), catalog.tasks
-    if not resume:
-        raise BlastError(f"{path} already holds a run: choose another folder, or pass --resume")
-    if old is None:
-        raise BlastError(f"{path} was not made by `run`, so there is nothing to resume")
-    known = len(old["visits"])
-    numbered = [c | {"visits": dict(enumerate(c["visits"][:known], 1))} for c in (old, plan)]
-    if change := _difference(numbered[0], numbered[1], ""):
-        raise BlastError(f"cannot resume with a changed stream: {change}")
-    # Each finished visit left one revision of its task, in the transaction that saved its rows.
-    left = {task.name: task.revision for task in tasks}
-    for done, visit in enumerate(old["visits"]):
-        if not left.get(visit["name"]):
-            return done
-        left[visit["name"]] -= 1
-    return known
+    def announced(self, finished: int) -> None:
+        for index, task in list(enumerate(self._schedule.visits))[finished:]:
+            start, end = self._schedule.starts[index : index + 2]
+            self._visit(index + 1, task, task.name, start, end)
 
+    def detected(self, finished: int) -> None:
+        """The schedule gives a task its name and its environment, once it has been noticed."""
+        schedule = self._schedule
+        for number in count(finished + 1):
+            known, start = {task.name for task in self._memory.tasks}, self._owner.clock
+            if start >= schedule.starts[-1]:
+                return
+            inside = start + self._steps_before()
+            task = schedule.visit_at(inside).updated(**schedule.physics_at(inside))
+            name = f"{task.name}-{start}" if task.name in known else task.name
+            self._visit(number, task, name, start, schedule.starts[-1])
 
-def _take_up(
-    owner: Owner, plan: dict[str, Any], spaces: Spaces, finished: int
-) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    """The last finished visit's learner, or the checkpoint of the visit under way, if either."""
-    with owner.folder.write() as catalog:
-        catalog.set("stream", plan)
-        catalog.set("spaces", spaces)
-        checkpoint = catalog.checkpoint
-        saved = read_checkpoint(catalog, checkpoint) if checkpoint else None
-        under_way = checkpoint.steps if checkpoint and checkpoint.visit == finished + 1 else 0
-        if finished < len(plan["visits"]):
-            step = catalog.steps + under_way
-            catalog.forget_measurements_after(step)
-            owner.dashboard.rewind(step)
-    if under_way:
-        return None, saved
-    return saved and saved["learned"], None
+    def _steps_before(self) -> int:
+        """Steps of this visit that an earlier process or the last learner has taken."""
+        if self.saved:
+            return int(self.saved["counters"]["num_timesteps"])
+        return len(self._held) * self._stream.learner.n_envs
+
+    def _visit(self, number: int, task: StreamTask, name: str, start: int, end: int) -> None:
+        stream, settings, owner = self._stream, self._settings, self._owner
+        position, seed = start + self._steps_before(), derive(stream.seed, "learner", number)
+        make_env: EnvFactory = task.description.make
+        if stream.boundaries == "detect" or task.drift:
+            make_env = partial(World, self._schedule, position, end, stream.learner.n_envs)
+        model = learner_for(make_env, stream.learner, settings, end - start, seed)
+        first_step = owner.clock + (0 if self.saved else position - start)
+        model.set_logger(Logger(None, [LearnerLog(owner.dashboard, first_step)]))
+        if number > 1 and not self.saved:
+            here = task.description.updated(**self._schedule.physics_at(position)).make
+            begin(model, stream.learner.start, self.carried, self._memory, here, seed)
+        assert task.steps is not None
+        eval_every = min(settings.eval_every, max(task.steps // _CURVE_POINTS, 100))
+        blast = CheckpointingCallback(
+            self._memory.path,
+            name,
+            eval_env=task.description,
+            reference=task.reference,
+            boundaries=stream.boundaries,
+            number=number,
+            seconds=stream.checkpoint_seconds,
+            saved=self.saved,
+            held=self._held,
+            **{"eval_every": eval_every, **self._options},
+        )
+        blast.prepare(model)
+        stage, total = f"{number}/{len(self._schedule.visits)} {name}", end - start
+        if stream.boundaries == "detect":
+            stage, total = f"{number}: {name}", model.num_timesteps + end - position
+        progress = _Progress(self._listener, stage, total)
+        model.learn(end - position, [blast, progress], reset_num_timesteps=False)
+        self._listener(stage, total, total)
+        model.get_env().close()  # type: ignore[union-attr]
+        self.carried, self.saved, self._held = learned_state(model), None, blast.held
 
 
 def run_stream(stream: Stream, out: Path, listener: Listener, resume: bool = False) -> Memory:
     visits, memory, owner = stream.visits(), Memory(out), owner_of(out)
-    options: Mapping[str, Any] = stream.memory.model_dump(exclude_unset=True) | {
-        "seed": stream.seed
-    }
+    options = stream.memory.model_dump(exclude_unset=True) | {"seed": stream.seed}
     settings, spaces = resolve(options)[0], _common_spaces(visits)
     available_device(settings.device)
+    check_budget(settings, spaces)
+    run = _Run(stream, memory, options, listener)
     plan = {
         "visits": [visit.model_dump(mode="json") for visit in visits],
+        "boundaries": stream.boundaries,
         "learner": stream.learner.model_dump(mode="json"),
         "memory": settings.model_dump(mode="json", exclude={"workers", "device"}),
     }
-    _finished_visits(owner, plan, resume)
+    finished_visits(owner, plan, options.keys(), resume)
     memory.on_progress(listener)
 
     with owner.writing(), memory:
-        finished = _finished_visits(owner, plan, resume)
-        carried, saved = _take_up(owner, plan, spaces, finished)
+        finished = finished_visits(owner, plan, options.keys(), resume)
+        run.carried, run.saved = take_up(owner, plan, spaces, finished)
         if finished:
             owner.rebuild_environments()
             improve(owner, settings, owner.boundaries)
-        for number, task in list(enumerate(visits, 1))[finished:]:
-            assert task.steps is not None
-            seed = derive(stream.seed, "learner", number)
-            model = learner_for(task.description, stream.learner, settings, task.steps, seed)
-            model.set_logger(Logger(None, [LearnerLog(owner.dashboard, owner.clock)]))
-            if carried and stream.learner.start == "carry":
-                set_learned_state(model, carried)
-            eval_every = min(settings.eval_every, max(task.steps // _CURVE_POINTS, 100))
-            blast = CheckpointingCallback(
-                out,
-                task.name,
-                eval_env=task.description,
-                reference=task.reference,
-                number=number,
-                seconds=stream.checkpoint_seconds,
-                saved=saved,
-                **{"eval_every": eval_every, **options},
-            )
-            blast.prepare(model)
-            progress = _Progress(listener, f"{number}/{len(visits)} {task.name}", task.steps)
-            model.learn(
-                task.steps - model.num_timesteps, [blast, progress], reset_num_timesteps=False
-            )
-            model.get_env().close()  # type: ignore[union-attr]
-            carried, saved = learned_state(model), None
+        (run.detected if stream.boundaries == "detect" else run.announced)(finished)
         owner.settle()
-        if stream.learner.start == "reset":  # a carried learner is needed if tasks are appended
+        if stream.learner.start in ("reset", "memory"):  # others need it if tasks are appended
             with owner.folder.write() as catalog:
                 catalog.set("checkpoint", None)
             owner.folder.sweep()

@@ -8,6 +8,7 @@ from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError, StorageError
 from blast_agent.evaluation.episodes import episode_returns
 from blast_agent.experience.agent import AgentSource
+from blast_agent.pipeline.budget import check_budget, enforce_budget
 from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.pipeline.owner import Owner, default_workers
 from blast_agent.pipeline.retraining import draw_policy, ensure_policy
@@ -17,11 +18,12 @@ from blast_agent.selection.methods import BUILT_IN
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
-from blast_agent.store.records import Measurement, Returns, Task, TaskRecord
+from blast_agent.store.records import Boundary, Measurement, Returns, Start, Task, TaskRecord
 
 
-def admit(owner: Owner, task: Task, spaces: Spaces) -> None:
+def admit(owner: Owner, task: Task, spaces: Spaces, settings: Settings) -> None:
     """Refuse a task that does not fit the folder, before any work goes into it."""
+    check_budget(settings, spaces)
     if not owner.folder.exists():
         return
     with owner.folder.read() as catalog:
@@ -40,11 +42,13 @@ def absorb(owner: Owner, job: Experience, step: int | None = None) -> TaskRecord
     if owner.folder.exists():
         with owner.folder.read() as catalog:
             weights = catalog.weights
+            if job.settings.budget is None:  # a folder's budget lasts until another is given
+                job = replace(job, settings=job.settings.updated(budget=catalog.budget))
             earlier = next(((t, catalog.pool(t)) for t in catalog.tasks if t.name == name), None)
     done = owner.recorder.run(consolidate, job, weights, earlier)
 
     with owner.writing():
-        admit(owner, job.task, job.spaces)
+        admit(owner, job.task, job.spaces, job.settings)
         with owner.folder.write() as catalog:
             if earlier is None and any(task.name == name for task in catalog.tasks):
                 raise BlastError(f"another process has just added task {name!r}")
@@ -55,8 +59,12 @@ def absorb(owner: Owner, job: Experience, step: int | None = None) -> TaskRecord
             record = TaskRecord(**done.record, pool=catalog.save_pool(done.pool))
             catalog.put_task(record, done.kept)
             catalog.set("spaces", job.spaces)
+            if job.settings.budget:
+                catalog.set("budget", job.settings.budget)
+            enforce_budget(catalog, job.settings.training)
             catalog.set("steps", step)
             tasks = catalog.tasks
+            record = next(task for task in tasks if task.name == name)
             undrawn = [] if earlier else [m for m in catalog.measurements if m.current_task == name]
         with suppress(StorageError):  # the rows are saved, and a later sweep will do
             owner.folder.sweep()
@@ -111,6 +119,11 @@ def record_live(owner: Owner, step: int, task: str, returns: dict[str, Returns])
             draw_policy(owner, catalog, policy, step)  # unchanged, but a curve needs points
 
 
+def record_event(owner: Owner, event: Boundary | Start) -> None:
+    with owner.folder.write() as catalog:
+        catalog.note(event)
+
+
 def improve(owner: Owner, settings: Settings, boundary: int) -> None:
     """Retrain and tune in the background, unless a later boundary is about to do so."""
     if settings.retrain != "boundary" or owner.unsaved:
@@ -123,7 +136,8 @@ def improve(owner: Owner, settings: Settings, boundary: int) -> None:
     def search() -> None:
         if owner.boundaries == boundary:
             parallel = settings.workers or max(default_workers() - 1, 1)
-            tune(owner, settings, parallel, in_all=True)
+            workers = owner.trainers(settings.workers)
+            tune(owner, settings, workers, parallel, settings.trials, in_all=True)
 
     owner.improving.submit("retraining", refresh)
     if settings.trials:

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from blast_agent.envs.description import EnvFactory
-from blast_agent.errors import DivergedError
-from blast_agent.evaluation.episodes import episode_returns
-from blast_agent.evaluation.retention import forgetting_loss, normalised
+from blast_agent.evaluation.episodes import Watched, episode_returns
+from blast_agent.evaluation.retention import forgetting_loss, imitation, normalised
 from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.pipeline.consolidation import selection_rng
 from blast_agent.seeds import derive, global_seed
@@ -50,12 +49,18 @@ class Problem:
     def records(self) -> list[TaskRecord]:
         return [task.record for task in self.tasks]
 
-    def loss(self, policy: MemoryPolicy, purpose: str) -> float:
-        """χ_T on episodes that are used for `purpose` alone; 1 if nothing can be measured."""
-        returns = {
-            name: play(policy, name, make_env, CHOOSING_EPISODES, derive(self.seed, purpose))
-            for name, make_env in self.environments.items()
+    def stand_ins(self, policy: MemoryPolicy) -> dict[str, float]:
+        """For tasks without an environment or a reference, on a sample of their whole pools."""
+        return {
+            task.record.name: imitation(
+                policy.for_task(task.record.name), task.pool[:: len(task.pool) // 4096 + 1]
+            )
+            for task in self.tasks
+            if task.record.name not in self.environments or task.record.learned is None
         }
+
+    def loss(self, returns: Mapping[str, Returns]) -> float:
+        """χ_T; 1 if nothing could be measured."""
         loss = forgetting_loss(normalised(returns, self.records))
         return 1.0 if loss is None else loss
 
@@ -64,14 +69,14 @@ class Problem:
 class Candidate:
     policy: MemoryPolicy
     kept: dict[str, Array]
+    steps: int = 0  # of the simulator, spent on choosing it
 
 
 def play(
     policy: MemoryPolicy, task: str, make_env: EnvFactory, episodes: int, seed: int
 ) -> Returns:
-    return Returns.of(
-        episode_returns(policy.for_task(task), make_env, episodes, derive(seed, task))
-    )
+    player = Watched(policy.for_task(task))
+    return Returns.of(episode_returns(player, make_env, episodes, derive(seed, task)), player.steps)
 
 
 def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Candidate:
@@ -80,27 +85,37 @@ def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Cand
     Policies of equal training loss can settle into different gaits, so one that falls short is
     shaken by a brief warm restart, and the best is kept.
     """
+    from blast_agent.offline.batches import Lesson
     from blast_agent.offline.training import Training
 
     progress = report_progress if shown else lambda *_: None
     measurable = any(t.learned and t.name in problem.environments for t in problem.records)
+    losses: dict[MemoryPolicy, float] = {}
+    steps = 0
+
+    def audition(policy: MemoryPolicy) -> None:
+        nonlocal steps
+        seed = derive(problem.seed, "checkpoint")
+        returns = {
+            name: play(policy, name, make_env, CHOOSING_EPISODES, seed)
+            for name, make_env in problem.environments.items()
+        }
+        losses[policy] = problem.loss(returns)
+        steps += sum(played.steps for played in returns.values())
+
     with global_seed(derive(problem.seed, "train")):
         kept = {task.record.name: task.selected(weights) for task in problem.tasks}
-        rows = {task.record.name: task.pool[kept[task.record.name]] for task in problem.tasks}
-        training = Training(rows, problem.spaces, problem.recipe)
+        lessons = {
+            task.record.name: Lesson(task.pool[kept[task.record.name]], task.record.probe_spread)
+            for task in problem.tasks
+        }
+        training = Training(lessons, problem.spaces, problem.recipe)
         policies = list(training.checkpoints(progress))
         if not measurable or (len(policies) == 1 and not problem.recipe.restarts):
             return Candidate(policies[-1], kept)
-        losses = {policy: problem.loss(policy, "checkpoint") for policy in reversed(policies)}
+        for policy in reversed(policies):
+            audition(policy)
         for _ in range(problem.recipe.restarts):
             if min(losses.values()) > GOOD_ENOUGH_LOSS:
-                policy = training.restart(progress)
-                losses[policy] = problem.loss(policy, "checkpoint")
-    return Candidate(min(losses, key=losses.__getitem__), kept)
-
-
-def trial(problem: Problem, weights: Weights) -> float:
-    try:
-        return problem.loss(train(problem, weights, shown=False).policy, "trial")
-    except DivergedError:
-        return 1.0
+                audition(training.restart(progress))
+    return Candidate(min(losses, key=losses.__getitem__), kept, steps)

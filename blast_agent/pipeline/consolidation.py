@@ -1,5 +1,6 @@
 """A worker's job at a boundary: measure the local policy, then label, score and prune its rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError, DivergedError, explained
-from blast_agent.evaluation.episodes import Policy, RandomPolicy, episode_returns
+from blast_agent.evaluation.episodes import Policy, RandomPolicy, Watched, episode_returns
 from blast_agent.experience.agent import Agent, AgentSource
+from blast_agent.experience.probes import probe, spread_of
 from blast_agent.experience.rollouts import roll_out
 from blast_agent.seeds import derive, generator, global_seed
 from blast_agent.selection.methods import Methods
@@ -17,10 +19,12 @@ from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import Returns, Task, TaskRecord
-from blast_agent.transitions import Array, Transitions
+from blast_agent.transitions import Array, Observations, Transitions, rows_of
 from blast_agent.tuning.workers import report_progress
 
 BEST_EPISODES_SHARE = 0.2  # of a dataset's rows, when it comes without an agent
+VISITED_STATES = 2000
+_OPENING_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -56,25 +60,31 @@ def best_episodes(rows: Transitions) -> tuple[Array, Returns | None]:
     return best, Returns.of(rows.episode_returns[best][firsts].tolist())
 
 
-def _fit_agent(rows: Transitions, job: Experience, anchored: Array | None = None) -> Agent:
+def _fit_agent(
+    rows: Transitions, job: Experience, spread: Sequence[float] = (), cloned: Array | None = None
+) -> Agent:
     """CQL stands in for an agent that is not at hand, or for the Q-function that one lacks."""
+    from blast_agent.offline.batches import Lesson
     from blast_agent.offline.training import Training
 
     recipe = job.settings.training.model_copy(update={"context": "none", "algo": "cql"})
     with global_seed(derive(job.settings.seed, "fit", job.task.name)):
-        training = Training({job.task.name: rows}, job.spaces, recipe, anchored)
+        training = Training({job.task.name: Lesson(rows, spread, cloned)}, job.spaces, recipe)
         list(training.checkpoints(report_progress))
     return training.agent()
 
 
-def _labelled(rows: Transitions, agent: Agent) -> Transitions:
+def _labelled(
+    rows: Transitions, agent: Agent, spread: Sequence[float] = (), probes: int = 0
+) -> Transitions:
     try:
         actions = agent.act(rows.observations)
     except ValueError as error:  # torch's distributions refuse NaN
         raise DivergedError(f"the agent has diverged or does not fit: {error}") from error
     if not np.isfinite(actions).all():
         raise DivergedError("the agent has diverged: its actions are not finite")
-    return replace(rows, local_actions=actions)
+    probed = probe(agent, rows.observations, spread, probes)
+    return replace(rows, local_actions=actions, probe_actions=probed)
 
 
 def _scored(rows: Transitions, agent: Agent, job: Experience) -> Transitions:
@@ -99,6 +109,12 @@ def _measured(policy: Policy, job: Experience) -> Returns | None:
         return None
     seed = derive(job.settings.seed, "reference", job.task.name)
     return Returns.of(episode_returns(policy, job.make_env, job.settings.training.episodes, seed))
+
+
+def _visited(states: Observations, steps: Array, rng: np.random.Generator) -> Observations:
+    """Early steps are drawn more often: every episode passes there, and a slip costs all of it."""
+    weights = 1 / (steps + _OPENING_STEPS)
+    return rows_of(states, rng.choice(len(steps), VISITED_STATES, p=weights / weights.sum()))  # type: ignore[no-any-return]
 
 
 def _sample(rows: Transitions, count: int, rng: np.random.Generator) -> Transitions:
@@ -139,7 +155,7 @@ def consolidate(
 
     old, old_pool = earlier or (None, rows[:0])
     seen = len(rows) + (old.rows_seen if old else 0)
-    size = min(round(settings.pool * settings.rows_to_keep(seen)), seen)
+    size = settings.pool_size(seen)
     rng = generator(settings.seed, "pool", name, seen)
     share = min(round(size * (1 - len(rows) / seen)), len(old_pool))
     new_rows = _without(_sample(rows, size - share, rng), old_pool, job.spaces)
@@ -148,25 +164,38 @@ def consolidate(
     new_rows = replace(new_rows, episodes=new_rows.episodes + episodes_before)
     pool = Transitions.concatenate([old_rows, new_rows])
 
+    keep = min(settings.rows_to_keep(seen), len(pool))
+
+    player = None
     if agent:
         _labelled(pool[:1], agent)  # names a diverged agent before its episodes fail
-        best, local = None, _measured(agent, job)
+        player = Watched(agent, remember=True)
+        best, local = None, _measured(player, job)
     else:
         best, local = best_episodes(rows)
     if old and old.local_returns and local and old.local_returns.mean > local.mean:
         # The earlier agent is gone, but its labels are not: they stay, and teach a stand-in.
-        agent, local = _fit_agent(old_pool, job), old.local_returns
-        pool = Transitions.concatenate(
-            [old_rows, _labelled(new_rows, agent)] if new_rows else [old_rows]
-        )
+        spread, local, player = old.probe_spread, old.local_returns, None
+        agent = _fit_agent(old_pool, job, spread)
+        pool = old_rows
+        if new_rows:
+            new_rows = _labelled(new_rows, agent, spread, old_pool.probe_actions.shape[1])
+            pool = Transitions.concatenate([old_rows, new_rows])
     else:
-        agent = agent or _fit_agent(rows, job, best)
-        pool = _labelled(pool, agent)
-    if agent.critic is None:
-        agent = replace(agent, critic=_fit_agent(pool, job).critic)
+        agent, spread = agent or _fit_agent(rows, job, cloned=best), spread_of(pool, job.spaces)
+        pool = _labelled(pool, agent, spread, settings.probes_for(keep) * any(spread))
+    if player and player.steps:
+        states, steps = player.seen()
+    else:
+        stand_in = pool[best_episodes(pool)[0]]
+        states, steps = stand_in.observations, stand_in.steps
+    agent = replace(
+        agent,
+        critic=agent.critic or _fit_agent(pool, job, spread).critic,
+        visited=_visited(states, steps, rng),
+    )
     with global_seed(settings.seed):
         pool = _scored(pool, agent, job)
-        keep = min(settings.rows_to_keep(seen), len(pool))
         rng = selection_rng(settings.seed, name)
         kept = select(pool.scores, weights, job.methods.pruner, keep, rng)
 
@@ -186,6 +215,7 @@ def consolidate(
         },
         "pruner": job.methods.pruner_name,
         "seed": settings.seed,
+        "probe_spread": spread,
         "local_returns": local or (old.local_returns if old else None),
         "random_returns": random
         or _measured(RandomPolicy(job.spaces, generator(settings.seed, "random")), job),

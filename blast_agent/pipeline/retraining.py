@@ -1,6 +1,6 @@
 """Training a memory policy, and deciding whether it replaces the promoted one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from blast_agent.envs.description import EnvFactory
@@ -14,8 +14,8 @@ from blast_agent.seeds import derive
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.folder import Catalog
-from blast_agent.store.records import Measurement, PolicyRecord, Returns, TaskRecord, coverage_of
-from blast_agent.tuning.workers import Workers
+from blast_agent.store.records import Measurement, PolicyRecord, Returns, coverage_of
+from blast_agent.tuning.workers import Executor
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Retrained:
     promoted: bool
     reason: str
     regressions: list[str] = field(default_factory=list)
+    steps: int = 0  # of the simulator
 
 
 def load_policy(catalog: Catalog, record: PolicyRecord) -> MemoryPolicy:
@@ -50,7 +51,7 @@ def read_problem(
 
 
 def measure(
-    workers: Workers,
+    workers: Executor,
     policy: MemoryPolicy,
     environments: Mapping[str, EnvFactory],
     episodes: int,
@@ -65,39 +66,28 @@ def measure(
     return {name: workers.result(job) for name, job in jobs.items()}
 
 
-def unmeasured(tasks: Sequence[TaskRecord], environments: Mapping[str, EnvFactory]) -> str | None:
-    """Why two policies cannot be compared, if they cannot."""
-    for task in tasks:
-        if task.name not in environments:
-            return f"task {task.name!r} has no environment (pass env_factory or --env-factory)"
-        if task.learned is None:
-            return f"task {task.name!r} has no reference return"
-    return None if any(task.learned for task in tasks) else "no task was learned"
-
-
 def _contest(
-    workers: Workers, problem: Problem, candidate: MemoryPolicy, incumbent: MemoryPolicy
+    played: Callable[[MemoryPolicy, int], dict[str, Returns]],
+    problem: Problem,
+    candidate: MemoryPolicy,
+    incumbent: MemoryPolicy,
 ) -> tuple[bool, str]:
-    if obstacle := unmeasured(problem.records, problem.environments):
-        return False, f"it cannot be compared with policy {incumbent.id}: {obstacle}"
     seed = derive(problem.seed, "promotion", incumbent.id)
+    stand_ins = [problem.stand_ins(policy) for policy in (candidate, incumbent)]
     new, old = (
-        normalised(
-            measure(workers, policy, problem.environments, problem.recipe.episodes, seed),
-            problem.records,
-        )
-        for policy in (candidate, incumbent)
+        normalised(played(policy, seed), problem.records) | offline
+        for policy, offline in zip((candidate, incumbent), stand_ins, strict=True)
     )
+    if not new:
+        return False, f"it cannot be compared with policy {incumbent.id}: no task was learned"
+    basis = "on the same episodes"
+    if stand_ins[0]:
+        basis = f"with an offline stand-in for {', '.join(stand_ins[0])}"
     if lost := regressions(new, old):
-        return (
-            False,
-            f"it loses over {PROMOTION_MARGIN} to policy {incumbent.id} on {', '.join(lost)}",
-        )
+        where = f"on {', '.join(lost)}, {basis}"
+        return False, f"it loses over {PROMOTION_MARGIN} to policy {incumbent.id} {where}"
     won = beats(new, old)
-    return (
-        won,
-        f"it {'beats' if won else 'is no better than'} policy {incumbent.id} on the same episodes",
-    )
+    return won, f"it {'beats' if won else 'is no better than'} policy {incumbent.id} {basis}"
 
 
 def retrain(
@@ -117,27 +107,31 @@ def retrain(
             reselect = weights or (catalog.weights if pruner else None)
         workers = owner.trainers(settings.workers)
         candidate = workers.run(train, problem, reselect)
+        steps = candidate.steps
+
+        def played(policy: MemoryPolicy, seed: int) -> dict[str, Returns]:
+            nonlocal steps
+            returns = measure(workers, policy, problem.environments, problem.recipe.episodes, seed)
+            steps += sum(task.steps for task in returns.values())
+            return returns
+
         won, reason = True, "promotion was forced" if current else "it covers every task"
         if incumbent:
-            won, reason = _contest(workers, problem, candidate.policy, incumbent)
-        if weights and not won:  # nobody reads the returns of a λ that lost
-            return Retrained(candidate.policy, {}, False, reason)
-        seed = derive(problem.seed, "report")
-        returns = measure(
-            workers, candidate.policy, problem.environments, problem.recipe.episodes, seed
-        )
+            won, reason = _contest(played, problem, candidate.policy, incumbent)
+        returns = played(candidate.policy, derive(problem.seed, "report"))
+        outcome = Retrained(candidate.policy, returns, False, reason, steps=steps)
         if not won:
-            return Retrained(candidate.policy, returns, False, reason)
+            return outcome
         record = _promote(owner, problem, candidate, reselect, returns)
     if record is None:
-        return Retrained(candidate.policy, returns, False, "new rows arrived while it trained")
+        return replace(outcome, reason="new rows arrived while it trained")
     before = normalised(previous.returns, problem.records) if previous else {}
     lost = regressions(normalised(returns, problem.records), before)
     if lost and not incumbent:
         log.warning(
             "blast-agent: policy %d does worse than the last on %s", record.id, ", ".join(lost)
         )
-    return Retrained(replace(candidate.policy, id=record.id), returns, True, reason, lost)
+    return Retrained(replace(candidate.policy, id=record.id), returns, True, reason, lost, steps)
 
 
 def _promote(
@@ -148,7 +142,7 @@ def _promote(
     returns: dict[str, Returns],
 ) -> PolicyRecord | None:
     """One transaction for the policy, its λ and its selection; None if it is already stale."""
-    tasks = problem.records
+    tasks, stand_ins = problem.records, problem.stand_ins(candidate.policy)
     with owner.folder.write() as catalog:
         if coverage_of(catalog.tasks) != coverage_of(tasks):
             return None
@@ -162,8 +156,11 @@ def _promote(
             recipe=problem.recipe,
             seed=problem.seed,
             returns=returns,
+            stand_ins=stand_ins,
         )
         catalog.append(record)
+        if budget := catalog.budget:
+            catalog.forget_old_policies()
         catalog.set("weights", record.weights)
         for task in tasks:
             catalog.put_task(task, candidate.kept[task.name])
@@ -172,6 +169,8 @@ def _promote(
         step = max(catalog.steps, live.step if live else 0, drawn.step + 1 if drawn else 0)
         draw_policy(owner, catalog, record, step)
         owner.dashboard.weights(step, record.weights, heuristic_names(tasks))
+    if budget:
+        owner.folder.sweep()
     return record
 
 

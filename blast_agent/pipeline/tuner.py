@@ -1,19 +1,30 @@
-"""One round of the search over λ: trials in workers, then the best λ's bid for promotion."""
+"""One search over λ: cheap trials, finals with the real learner, and a bid for promotion."""
 
+import math
 import time
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from statistics import fmean
 
-from blast_agent.pipeline.candidates import Problem, trial
+from blast_agent.errors import DivergedError
+from blast_agent.pipeline.candidates import CHOOSING_EPISODES, Problem, train
 from blast_agent.pipeline.owner import Owner
-from blast_agent.pipeline.retraining import read_problem, retrain, unmeasured
+from blast_agent.pipeline.retraining import measure, read_problem, retrain
 from blast_agent.reporting.summary import heuristic_names
+from blast_agent.seeds import derive
 from blast_agent.selection.pruners import uniform
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Settings
+from blast_agent.settings import Recipe, Settings
+from blast_agent.store.folder import Catalog
 from blast_agent.store.records import TrialRecord, coverage_of
 from blast_agent.tuning import search
+from blast_agent.tuning.workers import Executor
 
-_ROUNDS_TO_ADOPT = 2.5  # another round of trials, then retraining and comparing the winner
+SCREENING_EPISODES = 5
+_FINALS_SHARE = 0.25  # of the trials; of the minutes they get half
+_MOST_LEADERS = 3
+_FINAL_COST = 5  # in screening trials, until one has been timed
+_ADOPTION_COST = 1.5  # in finals
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Tuned:
     weights: Weights  # in force afterwards
     adopted: bool
     reason: str
+    steps: int = 0  # of the simulator
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -31,56 +43,181 @@ def obstacle(problem: Problem) -> str | None:
     ]
     if not free:
         return "no task has rows to choose among: each is compacted, unpruned or pruned uniformly"
-    return unmeasured(problem.records, problem.environments)
+    playable = [task for task in problem.records if task.name in problem.environments]
+    if not playable:
+        return "there is no environment to play in (pass env_factory or --env-factory)"
+    return None if any(task.learned for task in playable) else "no playable task was learned"
 
 
-def tune(owner: Owner, settings: Settings, parallel: int, in_all: bool = False) -> Tuned:
-    """Runs `settings.trials` more trials, or with `in_all` until these rows have had that many.
+def read_evidence(catalog: Catalog, recipe: Recipe) -> search.Evidence:
+    tasks, trials = catalog.tasks, catalog.trials
+    conditions = coverage_of(tasks), recipe
+    return search.Evidence(
+        heuristic_names(tasks),
+        current=[t for t in trials if (t.covers, t.recipe) == conditions],
+        earlier=[t for t in trials if (t.covers, t.recipe) != conditions],
+    )
 
-    The owner's deadline, or new rows, end the round early.
-    """
-    boundaries = owner.boundaries
-    with owner.folder.read() as catalog:
-        problem, incumbent = read_problem(owner, catalog, settings), catalog.weights
-        earlier = catalog.trials
-    if reason := obstacle(problem):
-        return Tuned([], incumbent, False, reason)
-    names, workers = heuristic_names(problem.records), owner.trainers(settings.workers)
-    conditions = {
-        "covers": coverage_of(problem.records),
-        "recipe": problem.recipe,
-        "seed": problem.seed,
-    }
-    history = [t for t in earlier if all(getattr(t, k) == v for k, v in conditions.items())]
-    new: list[TrialRecord] = []
-    wanted = settings.trials - (len(history) if in_all else 0)
-    round_seconds = 0.0
 
-    while len(new) < wanted and owner.boundaries == boundaries:
-        start = time.monotonic()
-        if start + _ROUNDS_TO_ADOPT * round_seconds > owner.deadline:
-            break
-        owner.listener("tuning λ", len(new), wanted)
-        count = min(parallel, wanted - len(new))
-        proposals = workers.run(
-            search.propose, names, history + new, incumbent, count, problem.seed
+def trial(workers: Executor, problem: Problem, weights: Weights, screening: bool) -> TrialRecord:
+    """Training is one job, and each task's episodes another."""
+    recipe = problem.recipe.screening(len(problem.tasks)) if screening else problem.recipe
+    loss, steps = 1.0, 0
+    try:
+        candidate = workers.run(train, replace(problem, recipe=recipe), weights, shown=False)
+    except DivergedError:
+        pass
+    else:
+        episodes = SCREENING_EPISODES if screening else CHOOSING_EPISODES
+        seed = derive(problem.seed, "trial")
+        returns = measure(workers, candidate.policy, problem.environments, episodes, seed)
+        loss, steps = (
+            problem.loss(returns),
+            candidate.steps + sum(r.steps for r in returns.values()),
         )
-        jobs = [workers.submit(trial, problem, weights) for weights in proposals]
-        for weights, job in zip(proposals, jobs, strict=True):
-            new.append(
-                TrialRecord.parse(conditions | {"weights": weights, "loss": workers.result(job)})
-            )
-            with owner.folder.write() as catalog:
-                catalog.append(new[-1])
-            owner.dashboard.trial(len(earlier) + len(new), new[-1], names)
-        round_seconds = time.monotonic() - start
-    owner.listener("tuning λ", len(new), len(new))
+    return TrialRecord(
+        weights=weights,
+        loss=loss,
+        covers=coverage_of(problem.records),
+        recipe=problem.recipe,
+        seed=problem.seed,
+        screening=screening,
+        steps=steps,
+    )
 
-    if owner.boundaries != boundaries or not new:
-        return Tuned(new, incumbent, False, "the search was cut short")
-    winner = workers.run(search.best, names, history + new, problem.seed)
-    if search.spelled_out(winner, names) == search.spelled_out(incumbent, names):
-        return Tuned(new, incumbent, False, "no trial is expected to beat the current λ")
+
+class _Search:
+    def __init__(
+        self, owner: Owner, settings: Settings, workers: Executor, parallel: int, deadline: float
+    ):
+        self._owner, self._workers, self._parallel = owner, workers, parallel
+        self._boundaries, self._deadline = owner.boundaries, deadline
+        with owner.folder.read() as catalog:
+            self.problem = read_problem(owner, catalog, settings)
+            self.before = read_evidence(catalog, self.problem.recipe)
+            self.incumbent = catalog.weights.spelled_out(self.before.names)
+        self.new: list[TrialRecord] = []
+        self._final_seconds = 0.0
+
+    @property
+    def evidence(self) -> search.Evidence:
+        return replace(self.before, current=[*self.before.current, *self.new])
+
+    @property
+    def outdated(self) -> bool:
+        return self._owner.boundaries != self._boundaries
+
+    def _spare_seconds(self) -> float:
+        deadline = min(self._deadline, self._owner.deadline)
+        return deadline - time.monotonic() - _ADOPTION_COST * self._final_seconds
+
+    def _run(self, jobs: list[tuple[Weights, int]], screening: bool) -> None:
+        """Each trial is saved as it ends. The jobs are (λ, seed)."""
+        start, owner = time.monotonic(), self._owner
+
+        def one(job: tuple[Weights, int]) -> TrialRecord:
+            return trial(self._workers, replace(self.problem, seed=job[1]), job[0], screening)
+
+        threads = ThreadPoolExecutor(self._parallel)
+        try:
+            for record in threads.map(one, jobs):
+                self.new.append(record)
+                with owner.folder.write() as catalog:
+                    catalog.append(record)
+                    catalog.spend(record.steps)
+                number = len(self.before.earlier) + len(self.evidence.current)
+                owner.dashboard.trial(number, record, self.before.names)
+                if self.outdated:
+                    return
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+        each = (time.monotonic() - start) / math.ceil(len(jobs) / self._parallel)
+        self._final_seconds = each * (_FINAL_COST if screening else 1)
+
+    def screen(self, count: float) -> None:
+        """On one common seed, until `count` trials or half the time are spent."""
+        start = time.monotonic()
+        while len(self.new) < count and not self.outdated:
+            if self._spare_seconds() <= time.monotonic() - start:
+                break
+            # Batches grow with the evidence, so that fitting stays a small part of the work.
+            size = int(min(self._parallel * (1 + len(self.new) // 24), count - len(self.new)))
+            self._show("screening λ", len(self.new), count, size)
+            proposals = self._workers.run(
+                search.propose, self.evidence, self.incumbent, size, self.problem.seed
+            )
+            self._run([(weights, self.problem.seed) for weights in proposals], screening=True)
+        self._owner.listener("screening λ", 1, 1)
+
+    def finals(self, places: int, count: float) -> list[Weights]:
+        """The leaders and the incumbent meet on fresh seeds. Returns those that beat it."""
+        order = self._workers.run(search.ranked, self.evidence)
+        leaders = [weights for weights in order if weights != self.incumbent][:places]
+        field, first = [self.incumbent, *leaders], len(self.new)
+        waves = math.ceil(len(field) / self._parallel)
+        while leaders and len(self.new) - first + len(field) <= count and not self.outdated:
+            if self._spare_seconds() < waves * self._final_seconds:
+                break
+            self._show("finals", len(self.new) - first, count, len(field))
+            seed = derive(self.problem.seed, "final", len(self.evidence.current))
+            self._run([(weights, seed) for weights in field], screening=False)
+        self._owner.listener("finals", 1, 1)
+
+        def loss(weights: Weights) -> float:
+            return fmean(t.loss for t in self.new[first:] if t.weights == weights)
+
+        if self.outdated or len(self.new) == first:  # without finals, promotion alone decides
+            return leaders
+        return [weights for weights in leaders if loss(weights) < loss(self.incumbent)]
+
+    def _show(self, stage: str, done: int, total: float, under_way: int) -> None:
+        self._owner.listener(stage, done, int(total) if total < math.inf else done + under_way)
+
+    def winner(self, contenders: list[Weights]) -> Weights:
+        order = self._workers.run(search.ranked, self.evidence)
+        return next((w for w in order if w in (*contenders, self.incumbent)), self.incumbent)
+
+
+def _plan(trials: float) -> tuple[int, float, float]:
+    """How many leaders reach the finals, and how many trials screening and finals get."""
+    if trials == math.inf:
+        return _MOST_LEADERS, trials, trials
+    share = max(int(trials * _FINALS_SHARE), 0)
+    leaders = min(max(math.isqrt(share), 1), _MOST_LEADERS)
+    finals = share - share % (leaders + 1)
+    return leaders, trials - finals, finals
+
+
+def tune(
+    owner: Owner,
+    settings: Settings,
+    workers: Executor,
+    parallel: int,
+    trials: float,
+    deadline: float = math.inf,
+    in_all: bool = False,
+) -> Tuned:
+    """Runs `trials` more trials, or with `in_all` until these rows have had that many.
+
+    Either deadline, this one or the owner's, ends the search early, and so do new rows.
+    """
+    run = _Search(owner, settings, workers, parallel, deadline)
+    incumbent = run.incumbent
+    if reason := obstacle(run.problem):
+        return Tuned([], incumbent, False, reason)
+    trials -= len(run.before.current) * in_all
+    leaders, screening, finals = _plan(trials)
+    run.screen(screening)
+    contenders = run.finals(leaders, finals) if run.new and not run.outdated else []
+    steps = sum(record.steps for record in run.new)
+    if run.outdated or not run.new:
+        return Tuned(run.new, incumbent, False, "the search was cut short", steps)
+    winner = run.winner(contenders)
+    if winner == incumbent:
+        return Tuned(run.new, incumbent, False, "none is expected to beat the current λ", steps)
     outcome = retrain(owner, settings, weights=winner)
+    with owner.folder.write() as catalog:
+        catalog.spend(outcome.steps)
     reason = f"its policy was {'' if outcome.promoted else 'not '}promoted, as {outcome.reason}"
-    return Tuned(new, winner if outcome.promoted else incumbent, outcome.promoted, reason)
+    adopted = outcome.promoted
+    return Tuned(run.new, winner if adopted else incumbent, adopted, reason, steps + outcome.steps)

@@ -1,6 +1,7 @@
 """A learner's stay on one task, from its first step to the boundary."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,9 +11,13 @@ from blast_agent.pipeline.boundaries import absorb_or_salvage, improve, play_age
 from blast_agent.pipeline.consolidation import Experience
 from blast_agent.pipeline.owner import Owner
 from blast_agent.seeds import derive
-from blast_agent.store.records import Returns
+from blast_agent.store.records import Returns, Task
+from blast_agent.transitions import Transitions
 
 CURVE_EPISODES = 5
+
+# Says which of the known tasks, given as (name, pool), this one is.
+Recognise = Callable[[Iterable[tuple[str, Transitions]]], str | None]
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Visit:
     stopping: bool = False  # no time is left for curves
     best: AgentSource | None = None
     best_return: float = -math.inf
+    recognise: Recognise | None = None  # set while the task has only a provisional name
 
     @property
     def name(self) -> str:
@@ -59,6 +65,28 @@ class Visit:
 
         owner.recording.submit("measuring the learner", job)
 
+    def _identify(self) -> None:
+        """Take the name and environment of a known task, if this is one."""
+        recognise, self.recognise, owner = self.recognise, None, self.owner
+        if recognise is None:
+            return
+        with owner.folder.read() as catalog:
+            tasks = {task.name: task for task in catalog.tasks}
+
+        def pool(name: str) -> tuple[str, Transitions]:
+            with owner.folder.read() as catalog:
+                return name, catalog.pool(tasks[name])
+
+        if (name := recognise(map(pool, tasks))) is None:
+            return
+        provisional, own_env = self.name, owner.environments.pop(self.name, None)
+        make_env = owner.environments.get(name) or own_env
+        if make_env:
+            owner.environments[name] = make_env
+        self.experience = replace(self.experience, task=Task(name=name), make_env=make_env)
+        with owner.folder.write() as catalog:
+            catalog.rename_in_measurements(provisional, name)
+
     def save(self, agent: AgentSource) -> None:
         """Consolidate the steps since the last save, as a revision of the task."""
         owner, step, steps = self.owner, self.owner.clock, self.steps - self.saved_steps
@@ -88,6 +116,7 @@ class Visit:
             owner.save_in_order()
 
         owner.recording.submit("measuring the learner", audition)
+        owner.recording.submit("recognising the task", self._identify)
         owner.recording.submit(f"consolidating {self.name!r}", consolidate)
 
     def end(self, agent: AgentSource) -> None:

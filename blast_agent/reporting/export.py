@@ -109,6 +109,7 @@ def write_buffer(tasks: Mapping[str, Transitions], out: Path) -> None:
     # Readers that take the next observation from the next row must be told where they may not.
     timeouts = ~np.append(follows, False) & ~rows.terminals
     columns = flat_columns(rows.columns() | {"timeouts": timeouts, "task_ids": task_ids})
+    del columns["probe_actions"]  # their states are known only to the run folder
     with h5py.File(out / FILES["hdf5"], "x") as file:
         file.attrs["tasks"] = json.dumps(list(tasks))
         for name, array in columns.items():

@@ -9,8 +9,15 @@ from blast_agent.evaluation.retention import (
     retention,
     sequential_forgetting,
 )
-from blast_agent.store.folder import FORMAT_VERSION, Catalog
-from blast_agent.store.records import PolicyRecord, Returns, TaskRecord, coverage_of
+from blast_agent.store.folder import Catalog
+from blast_agent.store.records import (
+    Boundary,
+    PolicyRecord,
+    Returns,
+    Start,
+    TaskRecord,
+    coverage_of,
+)
 
 Summary = dict[str, Any]
 
@@ -44,34 +51,43 @@ def summarise(
         "id": policy.id,
         "tasks": list(policy.tasks),
         "stale": policy.covers != coverage_of(tasks),
+        "stand_ins": policy.stand_ins,
         "recipe": policy.recipe.model_dump(mode="json"),
         **performance(policy.returns if returns is None else returns, tasks, policy.tasks[-1]),
     }
     return {
-        "format": FORMAT_VERSION,
+        "format": catalog.version,
         "steps": catalog.steps,
         "tasks": [
-            task.model_dump(mode="json") | {"reference": task.reference, "learned": task.learned}
+            task.model_dump(mode="json", exclude={"probe_spread"})
+            | {"reference": task.reference, "learned": task.learned}
             for task in tasks
         ],
         "memory_policy": memory_policy,
         "live_learner": live
         and {"step": live.step, **performance(live.returns, tasks, live.current_task)},
         "weights": dict(zip(names, weights.over(names).tolist(), strict=True)) if names else {},
-        "tilt": weights.tilt,
+        "tilt": weights.tilt_over(names),
         "trials": [
             {
                 "weights": t.weights.shares,
                 "tilt": t.weights.tilt,
                 "loss": t.loss,
                 "covers": t.covers,
+                "screening": t.screening,
+                "steps": t.steps,
             }
             for t in catalog.trials
         ],
+        "tuning_steps": catalog.tuning_steps,
+        "boundaries": [event.model_dump() for event in catalog.events(Boundary)],
+        "starts": [event.model_dump() for event in catalog.events(Start)],
+        "budget": budget.model_dump(exclude_none=True) if (budget := catalog.budget) else None,
         "bytes": {
             "pools": sum(catalog.size(task.pool) for task in tasks),
             "policies": sum(map(catalog.size, {policy.file for policy in catalog.policies})),
             "checkpoint": catalog.size(saved.file) if (saved := catalog.checkpoint) else 0,
+            "logs": catalog.log_bytes,
         },
         "settings": catalog.settings.model_dump(mode="json"),
         "stream": catalog.get("stream"),

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from blast_agent.reporting.summary import Summary
 
-_TRIALS_SHOWN = 8
+_ROWS_SHOWN = 8
 _POLICIES = {"memory_policy": "memory policy", "live_learner": "live learner"}
 
 
@@ -21,7 +21,7 @@ def _figure(value: float | None, digits: int = 2) -> str:
 def _cells(policy: Summary, task: str) -> list[str]:
     returns = policy["returns"].get(task)
     if returns is None:
-        return ["-", "-"]
+        return ["unmeasured" if task in policy.get("stand_ins", ()) else "-", "-"]
     return [f"{returns['mean']:.0f} ± {returns['deviation']:.0f}", _figure(returns["normalised"])]
 
 
@@ -74,11 +74,27 @@ def _notes(summary: Summary) -> list[str]:
         notes.append(f"Policy {policy['id']} is stale: it predates some of these rows.")
     else:
         notes.append(f"Policy {policy['id']} covers every task.")
+    for name, share in policy["stand_ins"].items() if policy else ():
+        notes.append(
+            f"Retention of {name} is unmeasured. Offline stand-in: the policy explains "
+            f"{share:.0%} of the variance of its local policy's actions."
+        )
+    for boundary in summary["boundaries"][-_ROWS_SHOWN:]:
+        notes.append(
+            "A change at about step {began:,} was noticed at {noticed:,}.".format(**boundary)
+        )
     if summary["weights"]:
         notes.append(_weights(summary["weights"], summary["tilt"]))
-    notes.append(
-        f"On disk: {decimal(size['pools'])} of pools, {decimal(size['policies'])} of policies."
-    )
+    if summary["tuning_steps"]:
+        notes.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
+    sizes = {name: decimal(count) for name, count in size.items()}
+    notes.append("On disk: {pools} of pools, {policies} of policies.".format(**sizes))
+    if budget := summary["budget"]:
+        limit = decimal(budget["bytes"]) if "bytes" in budget else f"{budget['rows']:,} rows"
+        notes.append(
+            f"The budget of {limit} leaves out {sizes['logs']} of logs "
+            f"and {sizes['checkpoint']} of checkpoint."
+        )
     return notes
 
 
@@ -87,9 +103,10 @@ def _trials(summary: Summary) -> Table:
     table = _blank_table()
     for header in ("trial", "χ_T", *names, "tilt"):
         table.add_column(Text(header), justify="right")
-    for number, trial in list(enumerate(trials, 1))[-_TRIALS_SHOWN:]:
+    for number, trial in list(enumerate(trials, 1))[-_ROWS_SHOWN:]:
         shares = [_figure(trial["weights"].get(name)) for name in names]
-        table.add_row(str(number), _figure(trial["loss"], 3), *shares, _figure(trial["tilt"], 1))
+        label = f"{number}{'' if trial['screening'] else ' final'}"
+        table.add_row(label, _figure(trial["loss"], 3), *shares, _figure(trial["tilt"], 1))
     return table
 
 
@@ -98,3 +115,13 @@ def render(summary: Summary) -> RenderableType:
         return Text("No task has reached its boundary yet.")
     trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
     return Group(_table(summary), "", *trials, *map(Text, _notes(summary)))
+
+
+def render_posterior(posterior: Summary, samples: list[Summary]) -> RenderableType:
+    table = _blank_table()
+    table.add_column("")
+    for header in ("mean", "5%", "95%"):
+        table.add_column(header, justify="right")
+    for name, figures in [*posterior["shares"].items(), *posterior["overall"].items()]:
+        table.add_row(Text(name), *map(_figure, figures.values()))
+    return Group(table, *(Text(_weights(s["shares"], s["tilt"])) for s in samples))

@@ -26,7 +26,9 @@ def _records(events: Iterable[Any]) -> bytes:
 
 def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
     shares = zip(names, weights.over(names), strict=True)
-    return {f"{prefix}/lambda/{n}": share for n, share in shares} | {f"{prefix}/tilt": weights.tilt}
+    return {f"{prefix}/lambda/{n}": share for n, share in shares} | {
+        f"{prefix}/tilt": weights.tilt_over(names)
+    }
 
 
 class Dashboard:

@@ -1,4 +1,4 @@
-"""The paper's heuristics. Each is `score(rows, agent, rng) -> (N,)`, higher meaning keep."""
+"""Heuristics. Each is `score(rows, agent, rng) -> (N,)`, higher meaning keep."""
 
 from collections.abc import Callable
 
@@ -15,6 +15,7 @@ PRUNED_WEIGHTS = 0.3
 COVERAGE_LANDMARKS = 8192
 COVERAGE_NEIGHBOURS = 16
 COVERAGE_DIMENSIONS = 8
+CLOSENESS_NEIGHBOURS = 200
 
 
 def candidate_actions(
@@ -94,6 +95,31 @@ def coverage(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array
     return -neighbour_counts(states, states[sample])
 
 
+def closeness(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array:
+    """How much of the local policy's own state distribution a row stands in for.
+
+    Each visited state votes for its nearest rows, with weights that fall by rank. Counting ranks
+    rather than distances gives a say to states that the buffer hardly holds.
+    """
+    import torch
+
+    assert agent.visited is not None
+    visited, states = map(agent.spaces.features, (agent.visited, rows.observations))
+    spread = visited.std(0) + 1e-3 * states.std(0)
+    centre, scale = visited.mean(0), np.where(spread > 0, spread, 1)
+    voters, points = (torch.from_numpy((x - centre) / scale) for x in (visited, states))
+    neighbours = min(CLOSENESS_NEIGHBOURS, len(points))
+    weights = np.arange(1, neighbours + 1) ** -1.5
+    votes, nearest = np.zeros(len(points)), torch.full((len(points),), torch.inf)
+    for some in torch.split(voters, max(2**22 // len(points), 1)):
+        distances = torch.cdist(some, points)
+        chosen = distances.topk(neighbours, largest=False).indices.numpy()
+        np.add.at(votes, chosen.ravel(), np.tile(weights, len(some)))
+        nearest = torch.minimum(nearest, distances.amin(0))
+    return np.where(votes > 0, votes, -nearest.numpy())
+
+
 HEURISTICS: dict[str, Heuristic] = {
-    function.__name__: function for function in (fatality, quantization, weight_pruning, coverage)
+    function.__name__: function
+    for function in (fatality, quantization, weight_pruning, coverage, closeness)
 }

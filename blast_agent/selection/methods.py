@@ -8,7 +8,7 @@ from blast_agent.errors import BlastError, unknown
 from blast_agent.schema import given
 from blast_agent.selection.heuristics import HEURISTICS, Heuristic
 from blast_agent.selection.pruners import PRUNERS, Pruner
-from blast_agent.settings import HEURISTIC_NAMES, Settings
+from blast_agent.settings import HEURISTIC_NAMES, PAPER_HEURISTICS, Settings
 from blast_agent.user_code import load_function
 
 Function = Callable[..., Any]
@@ -45,8 +45,10 @@ class Methods:
 def resolve(options: Mapping[str, Any]) -> tuple[Settings, Methods]:
     """Check a caller's options. A folder stores only the names of functions, and never runs one."""
     plain = given(dict(options))
-    heuristics, pruner = plain.pop("heuristics", HEURISTIC_NAMES), plain.pop("pruner", None)
+    heuristics, pruner = plain.pop("heuristics", None), plain.pop("pruner", None)
     settings = Settings().updated(**plain)
+    if heuristics is None:
+        heuristics = PAPER_HEURISTICS if settings.recipe == "paper" else HEURISTIC_NAMES
     if isinstance(heuristics, str) or callable(heuristics):
         heuristics = [heuristics]
     found = dict(_find("heuristic", choice, HEURISTICS) for choice in heuristics)

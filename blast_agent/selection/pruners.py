@@ -51,8 +51,9 @@ def select(
     """Sorted indices of the `keep` rows that `pruner` keeps under λ."""
     # Ranks have no plateaus for the gradient pruner to find.
     combined = weights.combine(scores, min_max if pruner is gradient else ranks)
+    tilt = weights.tilt_over(list(scores)) if pruner is tilted else 1
     with explained("the pruner failed"):
-        chosen = np.asarray(pruner(combined * (weights.tilt if pruner is tilted else 1), keep, rng))
+        chosen = np.asarray(pruner(combined * tilt, keep, rng))
     kept = np.unique(chosen)
     valid = chosen.dtype.kind in "iu" and chosen.shape == kept.shape == (keep,)
     if not valid or kept[0] < 0 or kept[-1] >= len(combined):

@@ -17,19 +17,21 @@ from pydantic import ValidationError
 from blast_agent.errors import BlastError, StorageError
 from blast_agent.schema import Schema
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Settings
+from blast_agent.settings import Budget, Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import (
+    Boundary,
     Checkpoint,
     Measurement,
     PolicyRecord,
+    Start,
     TaskRecord,
     TrialRecord,
     coverage_of,
 )
-from blast_agent.transitions import Array, Transitions, flat_columns, nested_columns
+from blast_agent.transitions import Array, Transitions, flat_columns, nested_columns, no_probes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CATALOG = "catalog.sqlite"
 
 _TABLES = (
@@ -45,6 +47,7 @@ _TABLE_OF: dict[type[Schema], str] = {
     TrialRecord: "trials",
     Measurement: "measurements",
 }
+_EVENTS: dict[type[Schema], str] = {Boundary: "boundaries", Start: "starts"}
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.safetensors|writing\.partial")
 R = TypeVar("R", bound=Schema)
 
@@ -93,6 +96,7 @@ class RunFolder:
         with self._transaction("BEGIN IMMEDIATE") as catalog:
             catalog.create_tables()
             catalog.check_version()
+            catalog.upgrade()
             yield catalog
 
     def sweep(self) -> None:
@@ -115,8 +119,17 @@ class Catalog:
                 self._sql(f"CREATE TABLE {table}")
             self._sql(f"PRAGMA user_version = {FORMAT_VERSION}")
 
+    @property
+    def version(self) -> int:
+        return int(self._sql("PRAGMA user_version").fetchone()[0])
+
+    def upgrade(self) -> None:
+        """Later formats only add fields, which releases that lack them must not stumble on."""
+        if self.version < FORMAT_VERSION:
+            self._sql(f"PRAGMA user_version = {FORMAT_VERSION}")
+
     def check_version(self) -> None:
-        (version,) = self._sql("PRAGMA user_version").fetchone()
+        version = self.version
         if version > FORMAT_VERSION:
             raise BlastError(
                 f"{self._path} has format {version}, and this blast-agent reads up to "
@@ -159,6 +172,13 @@ class Catalog:
         return int(self.get("steps", 0))
 
     @property
+    def tuning_steps(self) -> int:
+        return int(self.get("tuning_steps", 0))
+
+    def spend(self, tuning_steps: int) -> None:
+        self.set("tuning_steps", self.tuning_steps + tuning_steps)
+
+    @property
     def tasks(self) -> list[TaskRecord]:
         return self._all(TaskRecord)
 
@@ -195,6 +215,31 @@ class Catalog:
         saved = self.get("checkpoint")
         return Checkpoint.model_validate(saved) if saved else None
 
+    def note(self, event: Boundary | Start) -> None:
+        key = _EVENTS[type(event)]
+        self.set(key, [*self.get(key, []), event.model_dump()])
+
+    def events(self, kind: type[R]) -> list[R]:
+        return [kind.model_validate(event) for event in self.get(_EVENTS[kind], [])]
+
+    @property
+    def budget(self) -> Budget | None:
+        return Budget.model_validate(saved) if (saved := self.get("budget")) else None
+
+    def forget_old_policies(self) -> None:
+        self._sql("DELETE FROM policies WHERE id < (SELECT max(id) FROM policies)")
+
+    def rename_in_measurements(self, old: str, new: str) -> None:
+        """A visit that turns out to be to a known task had a name of its own meanwhile."""
+        for number, text in self._sql(
+            "SELECT id, record FROM measurements WHERE json_extract(record, '$.current_task') = ?",
+            (old,),
+        ).fetchall():
+            point = Measurement.model_validate_json(text)
+            returns = {new if name == old else name: r for name, r in point.returns.items()}
+            renamed = point.updated(current_task=new, returns=returns).model_dump_json()
+            self._sql("UPDATE measurements SET record = ? WHERE id = ?", (renamed, number))
+
     def forget_measurements_after(self, step: int) -> None:
         self._sql("DELETE FROM measurements WHERE json_extract(record, '$.step') > ?", (step,))
 
@@ -213,7 +258,9 @@ class Catalog:
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
 
     def pool(self, task: TaskRecord) -> Transitions:
-        return Transitions(**nested_columns(self.load(task.pool, f"task {task.name!r}")))
+        columns = nested_columns(self.load(task.pool, f"task {task.name!r}"))
+        columns.setdefault("probe_actions", no_probes(task.pool_rows))  # format 1 has none
+        return Transitions(**columns)
 
     def kept_rows(self, task: TaskRecord) -> Transitions:
         return self.pool(task)[self.kept(task)]
@@ -231,6 +278,12 @@ class Catalog:
     def size(self, checksum: str) -> int:
         file = self.file(checksum)
         return file.stat().st_size if file.is_file() else 0
+
+    @property
+    def log_bytes(self) -> int:
+        """The catalog, which is mostly curves and trials, and TensorBoard's files."""
+        files = [self._path / CATALOG, *self._path.glob("tensorboard/*/events.out.*")]
+        return sum(file.lstat().st_size for file in files)
 
     def load(self, checksum: str, owner: str) -> dict[str, Array]:
         file = self.file(checksum)

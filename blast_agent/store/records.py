@@ -20,11 +20,12 @@ class Returns(Schema):
     mean: float
     deviation: float
     episodes: Annotated[int, Field(ge=1)]
+    steps: int = 0  # of the simulator, where they were counted
 
     @classmethod
-    def of(cls, returns: Sequence[float]) -> Self:
+    def of(cls, returns: Sequence[float], steps: int = 0) -> Self:
         deviation = stdev(returns) if len(returns) > 1 else 0.0
-        return cls(mean=fmean(returns), deviation=deviation, episodes=len(returns))
+        return cls(mean=fmean(returns), deviation=deviation, episodes=len(returns), steps=steps)
 
     @property
     def standard_error(self) -> float:
@@ -52,6 +53,7 @@ class TaskRecord(Task):
     pruner: TaskName
     seed: int
     frozen: bool = False
+    probe_spread: tuple[float, ...] = ()
     local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
     random_returns: Returns | None = None
 
@@ -92,6 +94,7 @@ class PolicyRecord(Schema):
     recipe: Recipe
     seed: int
     returns: dict[str, Returns]  # on episodes that had no part in choosing it
+    stand_ins: dict[str, float] = Field(default_factory=dict)  # for tasks that were not played
 
 
 class TrialRecord(Schema):
@@ -100,6 +103,8 @@ class TrialRecord(Schema):
     covers: Coverage
     recipe: Recipe
     seed: int
+    screening: bool = False  # with a cheaper learner than `recipe`
+    steps: int = 0  # of the simulator
 
 
 class Checkpoint(Schema):
@@ -108,6 +113,22 @@ class Checkpoint(Schema):
     visit: int
     steps: int  # into that visit
     file: Checksum
+
+
+class Boundary(Schema):
+    """A change that was noticed from the transitions alone, in steps of the folder's clock."""
+
+    began: int
+    noticed: int
+
+
+class Start(Schema):
+    """How a stream's learner began a visit, and the mean returns of the probe that chose so."""
+
+    step: int
+    chosen: Literal["reset", "carry", "memory"]
+    returns: dict[str, float]
+    steps: int  # of the simulator
 
 
 class Measurement(Schema):

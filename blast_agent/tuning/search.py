@@ -1,86 +1,128 @@
 """GP-UCB over λ (the paper's Algorithm 2), as pure functions of the trials so far.
 
-The search runs on θ = tilt × λ. That is a box, which scikit-optimize can search; its origin is
+The search runs on the logarithm of each heuristic's pull, tilt × λ. That is a box; its origin is
 uniform sampling; and weights that select nearly the same rows lie close together in it.
 """
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from blast_agent.seeds import derive, generator
+from blast_agent.seeds import generator
 from blast_agent.selection.weights import Weights
 from blast_agent.store.records import TrialRecord
 from blast_agent.transitions import Array
 
-MAX_PULL = 6.0  # the largest θ of one heuristic
-INITIAL_TRIALS = 4
+MAX_TILT = 100.0
+PRIOR_DEVIATION = 2.0  # wide enough for one heuristic to dominate in a fair share of draws
 KAPPA = 1.96  # the paper's √β_t
+_OPENING_PULL = 15.0
+_TRIALS_FITTED = 300  # the latest; fitting is cubic in their number
+_CANDIDATES = 500
 
 
 def to_point(weights: Weights, names: Sequence[str]) -> Array:
-    return np.asarray(np.minimum(weights.tilt * weights.over(names), MAX_PULL))
+    """`weights` are spelled out: a heuristic that they do not name has no pull."""
+    pulls = weights.tilt * np.array([weights.shares.get(name, 0) for name in names])
+    return np.asarray(np.log1p(pulls) / np.log1p(MAX_TILT))
 
 
 def to_weights(point: Array, names: Sequence[str]) -> Weights:
-    tilt = float(point.sum())
-    shares = point / tilt if tilt else np.full(len(names), 1 / len(names))
-    return Weights(shares=dict(zip(names, shares.tolist(), strict=True)), tilt=tilt)
+    pulls = np.expm1(point * np.log1p(MAX_TILT))
+    shares = dict(zip(names, pulls.tolist(), strict=True))
+    return Weights(shares=shares, tilt=float(pulls.sum())).spelled_out(names)
 
 
-def spelled_out(weights: Weights, names: Sequence[str]) -> Weights:
-    """The same λ, with a share for each of `names`."""
-    shares = weights.over(names).round(6).tolist()
-    return Weights(shares=dict(zip(names, shares, strict=True)), tilt=weights.tilt)
+def prior_points(count: int, size: int, rng: np.random.Generator) -> Array:
+    """Gaussian draws mapped onto the simplex by a softmax, with a log-uniform tilt."""
+    shares = np.exp(rng.normal(0, PRIOR_DEVIATION, (count, size)))
+    tilts = np.expm1(rng.random((count, 1)) * np.log1p(MAX_TILT))
+    return np.asarray(np.log1p(tilts * shares / shares.sum(1, keepdims=True)) / np.log1p(MAX_TILT))
 
 
-def prior_draw(names: Sequence[str], rng: np.random.Generator) -> Weights:
-    """A Gaussian draw mapped onto the simplex, with a uniform tilt."""
-    shares = np.exp(rng.normal(size=len(names)))
-    return to_weights(rng.uniform(0, MAX_PULL) * shares / shares.sum(), names)
+@dataclass(frozen=True)
+class Evidence:
+    names: Sequence[str]
+    current: Sequence[TrialRecord]  # on these rows, with this recipe
+    earlier: Sequence[TrialRecord] = ()
 
 
-def _fitted(names: Sequence[str], trials: Sequence[TrialRecord], seed: int) -> Any:
-    from skopt import Optimizer
-    from skopt.space import Real
+class Surrogate:
+    """A Gaussian process of χ_T, with a fitted noise term.
 
-    optimizer = Optimizer(
-        [Real(0.0, MAX_PULL) for _ in names],
-        "GP",
-        n_initial_points=1,
-        acq_func="LCB",  # it minimises, so the upper bound on retention is the lower one on χ_T
-        acq_func_kwargs={"kappa": KAPPA},
-        acq_optimizer="sampling",
-        random_state=derive(seed, "search", len(trials)),
-    )
-    optimizer.tell([to_point(t.weights, names).tolist() for t in trials], [t.loss for t in trials])
-    return optimizer
+    Two more inputs say whether a trial screened and whether it is of earlier rows, so their
+    length scales learn how far each kind can be trusted.
+    """
+
+    def __init__(self, evidence: Evidence):
+        from skopt.learning import GaussianProcessRegressor
+        from skopt.learning.gaussian_process.kernels import ConstantKernel, Matern
+
+        trials = [(t, True) for t in evidence.earlier] + [(t, False) for t in evidence.current]
+        trials = trials[-_TRIALS_FITTED:]
+        inputs = np.array(
+            [[*to_point(t.weights, evidence.names), t.screening, old] for t, old in trials]
+        )
+        losses = np.array([trial.loss for trial, _ in trials])
+        self.tried = inputs[:, :-2]
+        self._mean, self._scale = losses.mean(), losses.std() or 1.0
+        scales = Matern([0.7] * len(evidence.names) + [2, 2], (0.3, 5), nu=2.5)
+        self._process = GaussianProcessRegressor(
+            ConstantKernel(1, (0.1, 10)) * scales, noise="gaussian", alpha=1e-4
+        )
+        with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down
+            self._process.fit(inputs, (losses - self._mean) / self._scale)
+
+    def _inputs(self, points: Array, screening: bool) -> Array:
+        return np.hstack([points, np.full((len(points), 2), [screening, False])])
+
+    def loss(self, points: Array) -> Array:
+        """The posterior mean, for the real learner on the current rows."""
+        predicted = self._process.predict(self._inputs(points, screening=False))
+        return np.asarray(self._mean + self._scale * predicted)
+
+    def most_promising(self, points: Array, count: int) -> list[int]:
+        """By lower bound. Each choice narrows the bounds around it (Desautels et al., 2014)."""
+        mean, covariance = self._process.predict(self._inputs(points, True), return_cov=True)
+        chosen = []
+        for _ in range(count):
+            best = int(np.argmin(mean - KAPPA * np.sqrt(covariance.diagonal().clip(0))))
+            column = covariance[best].copy()
+            covariance -= np.outer(column, column) / (column[best] + self._process.noise_ + 1e-4)
+            mean[best] = np.inf  # on the same seed it would give the same result
+            chosen.append(best)
+        return chosen
 
 
-def propose(
-    names: Sequence[str], trials: Sequence[TrialRecord], incumbent: Weights, count: int, seed: int
-) -> list[Weights]:
-    """The next `count` candidates: the incumbent, then draws from the prior, then GP-UCB."""
-    if len(trials) < INITIAL_TRIALS:
-        return [
-            prior_draw(names, generator(seed, "prior", number))
-            if number
-            else spelled_out(incumbent, names)
-            for number in range(len(trials), len(trials) + count)
-        ]
-    with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down
-        optimizer = _fitted(names, trials, seed)
-        points = optimizer.ask(count) if count > 1 else [optimizer.ask()]
-    return [to_weights(np.array(point), names) for point in points]
+def opening(names: Sequence[str], incumbent: Weights) -> list[Weights]:
+    """The incumbent, uniform sampling and each heuristic alone, which the prior seldom draws."""
+    alone = np.eye(len(names)) * np.log1p(_OPENING_PULL) / np.log1p(MAX_TILT)
+    others = [to_weights(point, names) for point in (np.zeros(len(names)), *alone)]
+    return [incumbent.spelled_out(names), *others[not incumbent.tilt :]]
 
 
-def best(names: Sequence[str], trials: Sequence[TrialRecord], seed: int) -> Weights:
-    """The tried λ of lowest posterior mean loss: the best single trial is mostly luck."""
-    with warnings.catch_warnings(action="ignore"):
-        optimizer = _fitted(names, trials, seed)
-        means = optimizer.models[-1].predict(optimizer.space.transform(optimizer.Xi))
-    return trials[
-        min(range(len(trials)), key=lambda i: (round(means[i], 6), trials[i].loss))
-    ].weights
+def propose(evidence: Evidence, incumbent: Weights, count: int, seed: int) -> list[Weights]:
+    """The opening, of which earlier rows' trials leave only the first two, then GP-UCB."""
+    names, done = evidence.names, len(evidence.current)
+    rng = generator(seed, "search", done, len(evidence.earlier))
+    fixed = opening(names, incumbent)
+    informed = done + len(evidence.earlier) >= len(fixed)
+    fixed = fixed[: 2 if len(evidence.earlier) >= len(fixed) else None][done : done + count]
+    points, count = prior_points(max(_CANDIDATES, count), len(names), rng), count - len(fixed)
+    chosen: Sequence[int] = range(count)
+    if count and informed:
+        surrogate = Surrogate(evidence)
+        leaders = surrogate.tried[np.argsort(surrogate.loss(surrogate.tried))[:5]]
+        near = rng.normal(rng.choice(leaders, _CANDIDATES), 0.15).clip(0, 1)
+        points = np.vstack([points, near])
+        chosen = surrogate.most_promising(points, count)
+    return fixed + [to_weights(points[i], names) for i in chosen]
+
+
+def ranked(evidence: Evidence) -> list[Weights]:
+    """Each λ tried on these rows, by posterior mean loss: the best single trial is mostly luck."""
+    tried = list({repr(t.weights): t.weights for t in evidence.current}.values())
+    losses = Surrogate(evidence).loss(np.array([to_point(w, evidence.names) for w in tried]))
+    return [tried[i] for i in np.argsort(losses, kind="stable")]

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
@@ -61,7 +62,22 @@ def _start_worker(parent: int, niceness: int, progress_queue: Any) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-class Workers:
+class Executor(ABC):
+    """Runs `count` jobs at a time, here or on a cluster."""
+
+    count: int
+
+    @abstractmethod
+    def submit(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> "Future[T]": ...
+
+    @abstractmethod
+    def result(self, future: "Future[T]") -> T: ...
+
+    def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.result(self.submit(job, *args, **kwargs))
+
+
+class Workers(Executor):
     """A pool that starts on first use, and again after a worker dies."""
 
     def __init__(
@@ -94,9 +110,6 @@ class Workers:
             if self._closed:
                 raise CancelledError from None
             raise BlastError(f"a worker process was lost: {error}") from error
-
-    def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.result(self.submit(job, *args, **kwargs))
 
     def _start(self) -> Any:
         self._queue = queue = get_context().SimpleQueue()

@@ -1,0 +1,136 @@
+"""How a stream's learner begins a new task: afresh, as it was, or as the memory policy."""
+
+import math
+from collections import Counter
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from blast_agent.envs.description import EnvFactory
+from blast_agent.evaluation.episodes import Policy, RandomPolicy, Watched, episode_returns
+from blast_agent.experience.probes import probed_observations, spread_of
+from blast_agent.memory import Memory
+from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.offline.warm_start import distil
+from blast_agent.online.learners import StreamSAC, learned_state, set_learned_state
+from blast_agent.pipeline.boundaries import record_event
+from blast_agent.pipeline.owner import owner_of
+from blast_agent.seeds import generator
+from blast_agent.store.records import Returns, Start
+from blast_agent.transitions import Array, Observations, Transitions, rows_of
+
+PROBE_EPISODES = 3
+_RANDOM_EPISODES = 10
+_REHEARSED_ROWS = 5000
+_DISTILLED_STATES, _DISTILLING_UPDATES = 50_000, 4000
+_LOG_STD = -1.5
+_TEMPERATURE = 0.02  # of a typical reward; SAC's usual start of 1 would drown a good policy
+
+
+@dataclass
+class _Believer:
+    """The memory policy, adding up which task it takes itself to be in."""
+
+    policy: MemoryPolicy
+    belief: Counter[str] = field(default_factory=Counter)
+
+    def predict(self, observation: Observations, state: Any) -> tuple[Array, Any]:
+        action, state = self.policy.predict(observation, state)
+        self.belief.update({task: p.sum() for task, p in self.policy.believed(state).items()})
+        return action, state
+
+    @property
+    def task(self) -> str:
+        return max(self.belief, key=self.belief.__getitem__, default=self.policy.task or "")
+
+
+@dataclass
+class _Deterministic:
+    model: Any
+
+    def predict(self, observation: Observations, state: Any) -> tuple[Array, None]:
+        return self.model.predict(observation, deterministic=True)[0], None
+
+
+def _rehearse(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
+    """Stored rows join the empty replay buffer, where new ones soon outnumber them."""
+    count = model.n_envs
+    chosen = rng.permutation(len(rows))[:_REHEARSED_ROWS]
+    for index in chosen[: len(chosen) // count * count].reshape(-1, count):
+        actions = rows.actions[index]
+        model.replay_buffer.add(
+            rows_of(rows.observations, index),
+            rows_of(rows.next_observations, index),
+            model.policy.scale_action(actions) if isinstance(model, StreamSAC) else actions,
+            rows.rewards[index],
+            rows.terminals[index],
+            [{}] * count,
+        )
+
+
+def _inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
+    rng = generator(seed, "inherit")
+    # A history would show the displacement as a jolt, so such a policy teaches on the rows alone.
+    count = 0 if policy.context == "history" else _DISTILLED_STATES // len(rows)
+    around = probed_observations(
+        rows.observations, policy.spaces, spread_of(rows, policy.spaces), count
+    )
+    states = Transitions.concatenate([rows, *(replace(rows, observations=o) for o in around)])
+    distil(model, policy, states, _DISTILLING_UPDATES, rng)
+    _rehearse(model, rows, rng)
+    if isinstance(model, StreamSAC) and model.log_ent_coef is not None:
+        spread: Any = model.actor.log_std
+        with torch.no_grad():
+            spread.weight.zero_()
+            spread.bias.fill_(_LOG_STD)
+            model.log_ent_coef.fill_(math.log(_TEMPERATURE * (np.abs(rows.rewards).mean() or 1)))
+
+
+def begin(
+    model: Any,
+    mode: str,
+    carried: dict[str, Any] | None,
+    memory: Memory,
+    make_env: EnvFactory,
+    seed: int,
+) -> None:
+    """`model` is new. `auto` plays each start briefly, and takes the best that beats chance."""
+    if mode == "carry" and carried:
+        set_learned_state(model, carried)
+    if mode in ("reset", "carry"):
+        return
+    policy, steps = memory.policy(), 0
+
+    def probe(player: Policy, episodes: int = PROBE_EPISODES) -> Returns:
+        nonlocal steps
+        counted = Watched(player)
+        returns = Returns.of(episode_returns(counted, make_env, episodes, seed))
+        steps += counted.steps
+        return returns
+
+    told = policy.tasks if policy.context == "task" else [None]
+    believers = [_Believer(policy.for_task(task) if task else policy) for task in told]
+    recalled, believer = max(((probe(b), b) for b in believers), key=lambda pair: pair[0].mean)
+    returns, fresh = {"memory": recalled.mean}, deepcopy(learned_state(model))
+    if mode == "auto":
+        chance = probe(RandomPolicy(policy.spaces, generator(seed)), _RANDOM_EPISODES)
+        returns["reset"] = chance.mean + 2 * chance.standard_error
+        if carried:
+            set_learned_state(model, carried)
+            returns["carry"] = probe(_Deterministic(model)).mean
+    chosen = max(returns, key=returns.__getitem__)
+    if chosen != "carry":
+        set_learned_state(model, fresh)
+    if chosen == "memory":
+        task = believer.task
+        _inherit(
+            model, policy.for_task(task) if task else policy, memory.transitions(task or None), seed
+        )
+    if chosen != "reset" and isinstance(model, StreamSAC):
+        model.inherited = True
+    owner = owner_of(memory.path)
+    start = {"step": owner.clock, "chosen": chosen, "returns": returns, "steps": steps}
+    record_event(owner, Start.parse(start))

@@ -1,0 +1,130 @@
+"""The measurements of selection_study.py: the product's own consolidate, train and play."""
+
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from blast_agent import EnvDescription
+from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.evaluation.retention import normalised
+from blast_agent.experience.arrays import to_transitions
+from blast_agent.experience.datasets import read_dataset
+from blast_agent.experience.rollouts import roll_out
+from blast_agent.experience.sb3_agents import AgentFile
+from blast_agent.pipeline.candidates import Problem, TaskRows, play, train
+from blast_agent.pipeline.consolidation import Experience, consolidate
+from blast_agent.pipeline.tuner import SCREENING_EPISODES
+from blast_agent.seeds import derive, global_seed
+from blast_agent.selection.methods import resolve
+from blast_agent.selection.weights import Weights
+from blast_agent.settings import HEURISTIC_NAMES
+from blast_agent.store.records import Task, TaskRecord
+from blast_agent.transitions import flat_columns
+
+TASKS = ("earth", "moon")
+MEDIUM_ROWS = 100_000
+
+
+def value(rows, agent, rng):
+    return agent.q_values(rows.observations, rows.local_actions[:, None])[:, 0]
+
+
+def surprise(rows, agent, rng):
+    following = agent.act(rows.next_observations)[:, None]
+    future = agent.q_values(rows.next_observations, following)[:, 0] * ~rows.terminals
+    own = agent.q_values(rows.observations, rows.actions[:, None])[:, 0]
+    return np.abs(rows.rewards + 0.99 * future - own)
+
+
+def reward(rows, agent, rng):
+    return rows.rewards
+
+
+def episode_return(rows, agent, rng):
+    return np.nan_to_num(rows.episode_returns, nan=np.nanmedian(rows.episode_returns))
+
+
+def recency(rows, agent, rng):
+    return rows.episodes
+
+
+CANDIDATES = (surprise, reward, value, episode_return, recency)
+
+
+@dataclass(frozen=True)
+class Data:
+    folder: Path  # with NAME.hdf5 and NAME.zip for each task
+    env: str
+    kind: str  # replay, or medium: the final agent's sampled steps
+    scratch: Path
+
+    def description(self, name):
+        return EnvDescription(id=self.env, gravity=name)
+
+    def agent(self, name):
+        return self.folder / f"{name}.zip"
+
+    def file(self, name):
+        if self.kind == "replay":
+            return self.folder / f"{name}.hdf5"
+        path, env = self.scratch / f"medium-{name}.npz", EnvSnapshot.of(self.description(name).make)
+        if not path.exists():
+            agent = AgentFile.at(self.agent(name))(env.spaces(), "cpu")
+            with global_seed(0):
+                columns = roll_out(agent, env, MEDIUM_ROWS, 0).columns()
+            np.savez(path, **flat_columns(columns))
+        return path
+
+
+@cache
+def _experience(data, name):
+    env = EnvSnapshot.of(data.description(name).make)
+    columns = read_dataset(data.file(name), False).columns
+    return to_transitions(columns, env.spaces(), env.time_limit), env
+
+
+@lru_cache(1)
+def _problem(data, seed, options):
+    """Each seed draws its own pools and plays its own reference episodes."""
+    options = dict(options)
+    heuristics = [*HEURISTIC_NAMES, *CANDIDATES * options.pop("candidates", False)]
+    settings, methods = resolve({"seed": seed, "heuristics": heuristics, **options})
+    tasks, environments = [], {}
+    for name in TASKS:
+        rows, environments[name] = _experience(data, name)
+        spaces, agent = environments[name].spaces(), AgentFile.at(data.agent(name))
+        job = Experience(
+            Task(name=name), spaces, settings, methods, rows, agent, environments[name]
+        )
+        done = consolidate(job, Weights(), None)
+        record = TaskRecord(**done.record, pool="0" * 64)
+        tasks.append(TaskRows(record, done.pool, done.kept, methods.pruner))
+    return Problem(spaces, tasks, environments, settings.training, seed)
+
+
+def outcome(data, seed, options, weights, screening):
+    """Normalised returns on episodes that chose nothing, and the bytes of a compacted task."""
+    problem = _problem(data, seed, tuple(options.items()))
+    if screening:
+        problem = replace(problem, recipe=problem.recipe.screening(len(TASKS)))
+    candidate = train(problem, weights, shown=False)
+    episodes = SCREENING_EPISODES if screening else problem.recipe.episodes
+    returns = {
+        name: play(candidate.policy, name, make_env, episodes, derive(seed, "report"))
+        for name, make_env in problem.environments.items()
+    }
+    kept = [task.pool[candidate.kept[task.record.name]] for task in problem.tasks]
+    size = np.mean([len(safetensors.numpy.save(flat_columns(rows.columns()))) for rows in kept])
+    return {
+        "retention": np.mean([*normalised(returns, problem.records).values()]),
+        "returns": [round(played.mean) for played in returns.values()],
+        "references": [round(record.reference) for record in problem.records],
+        "bytes": size,
+    }
+
+
+def outcomes(data, seed, options, selections, screening):
+    return [outcome(data, seed, options, weights, screening) for weights in selections]

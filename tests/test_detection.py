@@ -1,0 +1,172 @@
+"""Boundaries that nobody announces, tasks that return, and physics that drift."""
+
+import random
+import signal
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import SAC
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.env_util import make_vec_env
+from support import TINY, Witness, assert_witnessed, cli_json, make_slider, running, wait_for
+
+from blast_agent import BlastCallback, BlastError, Memory
+from blast_agent.envs.stream import Stream
+from blast_agent.envs.world import Schedule, World
+from blast_agent.store.folder import RunFolder
+
+DETECT = {"boundaries": "detect", "prune": 0.0, "retrain": "never", "probes": 0, **TINY}
+
+
+def explorer(env):
+    """It only explores, which keeps these tests quick."""
+    options = {"buffer_size": 30_000, "learning_starts": 10**9, "policy_kwargs": {"net_arch": [8]}}
+    return SAC("MlpPolicy", env, seed=0, **options)
+
+
+def at_steps(model, changes):
+    def change(*_):
+        changes.get(model.num_timesteps, lambda: None)()
+        return True
+
+    return ConvertCallback(change)
+
+
+def test_changes_split_the_buffer_and_a_returning_task_is_merged(tmp_path):
+    env, now = make_vec_env(lambda: Witness(make_slider()), 2, seed=0), {"gain": 1.0}
+
+    def become(gain):
+        now["gain"] = gain
+        for single in env.envs:
+            single.unwrapped.gain = gain
+
+    model = explorer(env)
+    blast = BlastCallback(tmp_path, "t", eval_env=lambda: make_slider(now), **DETECT)
+    changes = {5000: lambda: become(1.5), 10_000: lambda: become(1.0)}
+    model.learn(15_000, [blast, at_steps(model, changes)])
+
+    status = blast.memory.status()
+    assert blast.memory.problems == []
+    for found, true in zip(status["boundaries"], changes, strict=True):
+        assert abs(found["began"] - true) < 100
+        assert true < found["noticed"] <= true + 1000
+    first, second = blast.memory.tasks
+    assert (first.name, first.revision, second.revision) == ("t-0", 2, 1)
+    assert second.name == f"t-{status['boundaries'][0]['began']}"
+    assert first.rows_seen + second.rows_seen == status["steps"] == 15_000
+    for task, gain in [(first, 1.0), (second, 1.5)]:
+        rows = blast.memory.transitions(task.name)
+        moved = (rows.next_observations - rows.observations)[:, 0]
+        assert np.polyfit(rows.actions[:, 0], moved, 1)[0] == pytest.approx(0.2 * gain, rel=0.02)
+    assert list(status["live_learner"]["returns"]) == [first.name, second.name]
+    log = [step for steps in env.get_attr("log") for step in steps]
+    assert_witnessed(blast.memory.transitions()[::50], log)
+
+
+def test_a_new_reward_is_noticed_and_the_policy_from_before_it_is_kept(tmp_path):
+    bonus = [0.0]
+    model = explorer(gym.wrappers.TransformReward(make_slider(), lambda reward: reward + bonus[0]))
+    states = np.float32([[4, 20], [6, 20]])
+
+    def change():
+        bonus[0] = 0.5
+
+    def spoil():
+        model.actor.mu.bias.data += 3
+
+    blast = BlastCallback(tmp_path, **DETECT)
+    before = explorer(make_slider())
+    model.learn(6500, [blast, at_steps(model, {5000: change, 5050: spoil})])
+    for task, policy in zip(blast.memory.tasks, (before, model), strict=True):
+        rows = blast.memory.transitions(task.name)
+        expected = policy.predict(rows.observations, deterministic=True)[0]
+        assert rows.local_actions == pytest.approx(expected, abs=1e-4)
+    assert (model.predict(states, deterministic=True)[0] > before.predict(states)[0]).all()
+
+
+def test_detection_raises_no_alarm_in_learning_and_leaves_the_learner_alone(tmp_path):
+    def train(callback):
+        options = {"train_freq": 8, "batch_size": 32, "policy_kwargs": {"net_arch": [16]}}
+        model = SAC("MlpPolicy", gym.make("Hopper-v5"), buffer_size=6000, seed=0, **options)
+        model.learn(6000, callback)
+        return model.policy.state_dict(), (np.random.random(), random.random(), torch.rand(1))
+
+    blast = BlastCallback(tmp_path, **DETECT)
+    torch.testing.assert_close(train(blast), train(None), rtol=0, atol=0)
+    assert [task.rows_seen for task in blast.memory.tasks] == [6000]
+
+
+def test_detection_goes_with_no_other_kind_of_boundary(tmp_path):
+    with pytest.raises(BlastError, match="neither"):
+        BlastCallback(tmp_path, boundaries="detect", boundary_every=10)
+    with pytest.raises(BlastError, match="not announced"):
+        BlastCallback(tmp_path, boundaries="detect").boundary("next")
+
+
+STREAM = """
+env = "Pendulum-v1"
+steps = 6000
+boundaries = "detect"
+checkpoint_seconds = 0.5
+order = ["earth", "moon", "earth"]
+[learner]
+net_arch = [8]
+train_freq = 10
+[memory]
+retrain = "demand"
+prune = 0
+episodes = 2
+[[tasks]]
+gravity = "earth"
+[[tasks]]
+gravity = "moon"
+"""
+
+
+def test_a_stream_with_hidden_boundaries_resumes_and_loses_no_step(tmp_path):
+    (tmp_path / "stream.toml").write_text(STREAM)
+    arguments = ["run", "stream.toml", "--out", "run", "--resume"]
+    with running(["-m", "blast_agent", *arguments], tmp_path) as process:
+        wait_for(RunFolder(tmp_path / "run"), lambda catalog: catalog.tasks, process)
+        time.sleep(0.3)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
+    status = cli_json(*arguments, cwd=tmp_path)
+    assert [(t["name"], t["revision"]) for t in status["tasks"]] == [("earth", 2), ("moon", 1)]
+    assert [b["began"] for b in status["boundaries"]] == pytest.approx([6000, 12_000], abs=150)
+    assert status["steps"] == sum(task["rows_seen"] for task in status["tasks"]) == 18_000
+    rows = Memory(tmp_path / "run").transitions()
+    later = np.flatnonzero(rows.steps > 0)
+    assert (rows.observations[later] == rows.next_observations[later - 1]).all()
+    assert cli_json(*arguments, cwd=tmp_path)["tasks"] == status["tasks"]
+
+
+def schedule(*tasks):
+    return Schedule(Stream.parse({"env": "Pendulum-v1", "steps": 100, "tasks": tasks}).visits())
+
+
+def test_the_world_changes_at_its_step_and_drifts_between_episodes():
+    plan = schedule({"gravity": 2}, {"gravity": 6}, {"gravity": 10, "mass": 3, "drift": 80})
+    world, seen = World(plan, 0, 300, 1), {}
+    world.reset(seed=0)
+    for step in range(1, 301):
+        if world.step(np.zeros(1))[3] or step in (240, 290):
+            world.reset()
+            seen[step] = (world.unwrapped.g, world.unwrapped.m)
+    assert seen == {100: (6, 1), 200: (6, 1), 240: (8, 2), 290: (10, 3)}
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"mass": 2, "drift": 50}, "a gravity"),
+        ({"gravity": 3, "drift": 101}, "fewer steps"),
+        ({"gravity": 3, "drift": 50, "env": "Hopper-v5"}, "only in physics"),
+    ],
+)
+def test_a_drift_that_has_no_meaning_is_refused(second, message):
+    with pytest.raises(BlastError, match=message):
+        schedule({"gravity": 2}, second)
