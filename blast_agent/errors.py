@@ -17,6 +17,10 @@ class FolderBusyError(StorageError):
     """Another process is writing to the run folder, or nobody may."""
 
 
+class DamagedError(BlastError):
+    """An array file of the run folder is missing, or is not what was written."""
+
+
 class DivergedError(BlastError):
     """A network's numbers stopped being finite."""
 

@@ -148,6 +148,11 @@ def callback(folder):
     print(f"without {seconds[False]} s, with {seconds[True]} s: {cost:+.1%}")
 
 
+def detection(folder):
+    extra = job("detection_seconds", cores=CORES)
+    print(f"{extra * 1e3:.3f} ms a step, {extra * job('sac_rate', 'bf16'):.1%} of FastSAC's time")
+
+
 def startup(folder):
     for arguments in (["--help"], ["status", folder()]):
         print(f"{arguments[0]}: {median(command(*arguments)[1] for _ in range(9)):.2f} s")
@@ -176,7 +181,8 @@ def scale(folder):
 
 
 SECTIONS = {
-    f.__name__: f for f in (cql, retrain, sac, scoring, evaluation, callback, startup, scale, reach)
+    f.__name__: f
+    for f in (cql, retrain, sac, scoring, evaluation, callback, detection, startup, scale, reach)
 }
 
 

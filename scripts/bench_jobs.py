@@ -104,6 +104,20 @@ def sac_rate(variant):
     return 2000 / seconds(lambda: model.learn(2000, reset_num_timesteps=False))
 
 
+def detection_seconds():
+    """For a step, on the scale of `sac_rate`: random play with the callback, detecting or not."""
+
+    def timed(boundaries):
+        model = SAC("MlpPolicy", EARTH.make(), buffer_size=20_000, learning_starts=10**9, seed=0)
+        with tempfile.TemporaryDirectory() as scratch, Memory(scratch) as memory:
+            callback = BlastCallback(scratch, boundaries=boundaries, retrain="never")
+            model.learn(1, callback)
+            memory.wait()  # for the worker's start
+            return seconds(lambda: model.learn(50_000, callback)) / 50_000
+
+    return timed("detect") - timed("announced")
+
+
 def seconds_to_reach(learner, seed, limit):
     """Seconds of learning until 5 deterministic episodes, every 5,000 steps, average 2,000."""
     if learner == "stock":
@@ -153,17 +167,34 @@ def evaluation_rates(folder):
         elapsed = seconds(play)
         return steps[0] / elapsed
 
+    def evaluate(policy):
+        evaluate_policy(policy, Monitor(Counted(gym.make("Hopper-v5"))), 20)
+
+    def replay():
+        env = Counted(EARTH.make())
+        for _ in range(20):
+            env.reset(seed=0)
+            for action in actions:
+                env.step(action)
+
     def rates(theirs, ours):
         return (
-            rate(lambda: evaluate_policy(theirs, Monitor(Counted(gym.make("Hopper-v5"))), 20)),
+            rate(lambda: evaluate(theirs)),
             rate(lambda: episode_returns(ours, lambda: Counted(EARTH.make()), 20, seed=0)),
         )
 
     memory, model = Memory(folder), SAC("MlpPolicy", EARTH.make(), buffer_size=1, seed=0)
     memory.initialise(model, task="earth")
+    env, policy, state, actions = EARTH.make(), memory.policy(), None, []
+    seen, _ = env.reset(seed=0)
+    for _ in range(1000):
+        action, state = policy.predict(seen, state)
+        seen = env.step(action)[0]
+        actions.append(action)
     return {
         "an SB3 actor": rates(model, AgentSnapshot.of(model)(Spaces.of(model), "cpu")),
         "the memory policy": rates(memory.policy(), memory.policy()),
+        "the simulator alone": (rate(lambda: evaluate(memory.policy())), rate(replay)),
     }
 
 

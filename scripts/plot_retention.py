@@ -11,12 +11,21 @@ from blast_agent.store.folder import RunFolder
 with RunFolder(Path(sys.argv[1])).read() as catalog:
     tasks, points = catalog.tasks, catalog.measurements
 
+columns = min(len(tasks), 3)
+rows = -(-len(tasks) // columns)
 figure, axes = plt.subplots(
-    1, len(tasks), figsize=(4.6 * len(tasks), 3), sharex=True, squeeze=False, layout="constrained"
+    rows,
+    columns,
+    figsize=(4.6 * columns, 3 * rows),
+    sharex=True,
+    squeeze=False,
+    layout="constrained",
 )
+for unused in axes.flat[len(tasks) :]:
+    unused.remove()
 live = [point for point in points if point.source == "live_learner"]
 ends = [a.step for a, b in pairwise(live) if a.current_task != b.current_task]
-for task, axis in zip(tasks, axes[0], strict=True):
+for task, axis in zip(tasks, axes.flat, strict=False):
     for source, style in [("live_learner", "default"), ("memory_policy", "steps-post")]:
         curve = [p for p in points if p.source == source and task.name in p.returns]
         steps, returns = [p.step / 1000 for p in curve], [p.returns[task.name].mean for p in curve]

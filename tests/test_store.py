@@ -22,7 +22,8 @@ from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.spaces import Spaces
-from blast_agent.store.folder import FORMAT_VERSION, RunFolder
+from blast_agent.store.catalog import FORMAT_VERSION
+from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Task, TaskRecord
 
 SPACES = Spaces.of(make_slider())
@@ -147,6 +148,14 @@ def test_a_read_only_folder_can_be_read_and_refuses_writes(trained_folder):
             assert memory.policy().id == 1
         finally:
             os.seteuid(user)
+
+
+def test_a_damaged_pool_does_not_cost_a_learner_its_new_rows(memory):
+    (memory.path / "arrays" / f"{memory.tasks[0].pool}.safetensors").write_bytes(b"?")
+    blast = BlastCallback(memory.path, "ahead", prune=0.0, retrain="never", budget=900)
+    SAC("MlpPolicy", make_slider(), buffer_size=99).learn(40, blast)
+    assert len(memory.transitions("ahead-4040")) == 40
+    assert "damaged" in memory.problems[0]
 
 
 def test_an_exception_in_learn_loses_no_steps(tmp_path):

@@ -47,6 +47,15 @@ def test_a_lucky_trial_does_not_win():
     assert distance(search.ranked(search.Evidence(NAMES, trials))[0]) < 0.35
 
 
+def test_the_incumbent_stays_unless_the_evidence_is_clear():
+    trials, rng = noisy_trials(40), np.random.default_rng(0)
+    best, *others, worst = sorted((trial.weights for trial in trials), key=distance)
+    assert search.winner(search.Evidence(NAMES, trials), [others[20], best], worst) == best
+    luck = search.Evidence(NAMES, [record(t.weights, rng.uniform()) for t in trials])
+    luckiest = min(luck.current, key=lambda trial: trial.loss).weights
+    assert search.winner(luck, [luckiest], best) == best != luckiest
+
+
 def test_trials_on_earlier_rows_guide_the_first_proposals():
     def first_guesses(earlier):
         evidence = search.Evidence(NAMES, [], earlier)

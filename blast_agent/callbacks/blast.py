@@ -12,6 +12,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from blast_agent.callbacks.planning import BoundaryRule, Planner
 from blast_agent.callbacks.signals import StopSignals
 from blast_agent.callbacks.steps import StepReader, training_spaces
 from blast_agent.callbacks.watch import Step, Watch
@@ -19,24 +20,20 @@ from blast_agent.errors import BlastError
 from blast_agent.experience.recorder import Recorder
 from blast_agent.experience.sb3_agents import AgentSnapshot, refuse_unsupported
 from blast_agent.memory import DEFAULT_ROLLOUT_STEPS, Memory
-from blast_agent.pipeline.boundaries import admit, record_event
+from blast_agent.pipeline.boundaries import record_event
 from blast_agent.pipeline.consolidation import Experience
-from blast_agent.pipeline.environments import Plan, TaskEnvFactory, fitted, plan_task
+from blast_agent.pipeline.environments import TaskEnvFactory
 from blast_agent.pipeline.owner import owner_of
 from blast_agent.pipeline.visit import Visit
 from blast_agent.precision import available_device
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.selection.methods import resolve
-from blast_agent.settings import Boundaries
 from blast_agent.store.records import Boundary
 
 _WORKER_NICENESS = 15
 
 
 class _Options(Schema):
-    boundaries: Boundaries
-    boundary_every: PositiveCount | None
-    boundary_key: str | None
     rollout_steps: PositiveCount
     checkpoint_every: PositiveCount | None
 
@@ -78,12 +75,13 @@ class BlastCallback(BaseCallback):
         self._settings, self._methods = resolve(settings)
         available_device(self._settings.device)
         self._options = _Options.parse(
+            {"rollout_steps": rollout_steps, "checkpoint_every": checkpoint_every}
+        )
+        rule = BoundaryRule.parse(
             {
                 "boundaries": boundaries,
                 "boundary_every": boundary_every,
                 "boundary_key": boundary_key,
-                "rollout_steps": rollout_steps,
-                "checkpoint_every": checkpoint_every,
             }
         )
         if boundary_key and (boundary_every or eval_env is not None):
@@ -91,26 +89,16 @@ class BlastCallback(BaseCallback):
                 "boundary_key goes with neither boundary_every nor eval_env: "
                 "pass env_factory, which gets {boundary_key: value} for each task"
             )
-        if self._options.boundaries == "detect" and (boundary_key or boundary_every):
-            raise BlastError(
-                "boundaries='detect' goes with neither boundary_key nor boundary_every"
-            )
         self.memory = Memory(folder, env_factory)
         self._owner = owner_of(folder)
         self._owner.niceness = _WORKER_NICENESS
-        self._eval_env = eval_env
         self._handle_sigterm = handle_sigterm
         self._signals = StopSignals([signal.SIGTERM] if handle_sigterm else [])
-        self._plan = self._planned(task, eval_env, task_params, reference)
+        self._planner = Planner(self._owner, self._settings, rule)
+        self._planner.announce(task, eval_env, task_params, reference)
         self._visits: dict[Any, Visit] = {}
         self._reader: StepReader | None = None
         self._watch: Watch | None = None
-        self._base_name = task
-
-    def _planned(
-        self, name: str, env: Any, params: Mapping[str, Any] | None, reference: float | None
-    ) -> Plan:
-        return plan_task(name, env, params, reference, self._owner.environments.factory)
 
     def boundary(
         self,
@@ -121,25 +109,17 @@ class BlastCallback(BaseCallback):
         reference: float | None = None,
     ) -> None:
         """End the current task, if training is under way; the steps that follow are `task`'s."""
-        if self._options.boundaries == "detect":
+        if self._planner.detecting:
             raise BlastError("with boundaries='detect', boundaries are not announced")
-        plan = self._planned(task, eval_env, task_params, reference)
-        if self._reader:
-            self._check(plan)
-            self._end_visits()
-        self._plan, self._eval_env = plan, eval_env
-
-    def _check(self, plan: Plan) -> None:
-        admit(self._owner, plan.task, self._spaces, self._settings)
-        if plan.snapshot:
-            fitted(plan.snapshot, self._spaces, plan.task.name)
+        self._planner.announce(task, eval_env, task_params, reference)
+        self._end_visits()
 
     def _on_training_start(self) -> None:
         if self._owner.unfinished:
             self._owner.unfinished()
         refuse_unsupported(self.model.policy_class)
         owner, self._spaces = self._owner, training_spaces(self.training_env)
-        self._check(self._plan)
+        self._planner.start(self._spaces, self.training_env.num_envs)
         owner.rebuild_environments()
         with owner.writing():
             with owner.folder.write() as catalog:
@@ -154,51 +134,16 @@ class BlastCallback(BaseCallback):
         self._reader = StepReader(self.model)
         if self.model.tensorboard_log:
             owner.dashboard.mirror = Path(self.model.tensorboard_log).absolute() / "blast"
-        self._labels: list[Any] = [None] * self.training_env.num_envs
         self._first_step = owner.clock
-        if self._options.boundaries == "detect":
-            self._watch = Watch(self._spaces, len(self._labels), self._settings.seed)
-            self._plan_detected()
+        if self._planner.detecting:
+            self._watch = Watch(self._spaces, self.training_env.num_envs, self._settings.seed)
+            self._name_first_task()
 
-    def _plan_detected(self) -> None:
-        """A task is named after the step at which it began, and measured as it is by now."""
-        task, name = self._plan.task, f"{self._base_name}-{self._owner.clock}"
-        self._plan = self._planned_anyway(name, task.params, task.own_reference)
-
-    def _names(self) -> list[Any]:
-        """For each environment, what tells its task from others: None for the planned task."""
-        key, every = self._options.boundary_key, self._options.boundary_every
-        if key:
-            infos = self.locals["infos"]
-            self._labels = [
-                info.get(key, last) for info, last in zip(infos, self._labels, strict=True)
-            ]
-        elif every:
-            return [self._owner.clock // every] * len(self._labels)
-        return self._labels
-
-    def _plan_for(self, label: Any) -> Plan:
-        task, key = self._plan.task, self._options.boundary_key
-        if label is None:
-            return self._plan
-        name, params, reference = f"{task.name}-{label}", task.params, task.own_reference
-        if key:
-            name, params, reference = str(label), {**(params or {}), key: label}, None
-        return self._planned_anyway(name, params, reference)
-
-    def _planned_anyway(
-        self, name: str, params: Mapping[str, Any] | None, reference: float | None
-    ) -> Plan:
-        try:
-            plan = self._planned(name, self._eval_env, params, reference)
-            self._check(plan)
-        except BlastError as error:  # too late to refuse: the rows are kept, unmeasured
-            self._owner.report(f"task {name!r} cannot be measured", error)
-            return plan_task(name, None, params, reference, None)
-        return plan
+    def _name_first_task(self) -> None:
+        self._planner.detected(changed=False)
 
     def _open(self, label: Any) -> Visit:
-        plan, owner = self._plan_for(label), self._owner
+        plan, owner = self._planner.plan_for(label), self._owner
         name = plan.task.name
         if plan.snapshot:
             owner.environments[name] = replace(plan.snapshot, frame_stack=self._spaces.frame_stack)
@@ -224,7 +169,7 @@ class BlastCallback(BaseCallback):
         from_reset = (
             owner.clock == self._first_step and self._reader is not None and self._reader.from_reset
         )
-        recorder = Recorder(self._spaces, len(self._labels), capacity, from_reset)
+        recorder = Recorder(self._spaces, self.training_env.num_envs, capacity, from_reset)
         recognise = self._watch.detector.recognise if self._watch else None
         return Visit(owner, experience, recorder, recognise=recognise)
 
@@ -260,7 +205,7 @@ class BlastCallback(BaseCallback):
         assert self._watch is not None
         self._end_visits()
         self._watch.restart()
-        self._plan_detected()
+        self._planner.detected(changed=True)
 
     def _flush(self) -> None:
         for step in self._watch.drained() if self._watch else ():
@@ -276,7 +221,8 @@ class BlastCallback(BaseCallback):
         raise SystemExit(128 + signal_number)
 
     def _record(self, step: Step) -> None:
-        labels, count = self._names(), len(self._labels)
+        labels = self._planner.labels(self.locals.get("infos", ()))
+        count = len(labels)
         for label in [label for label in self._visits if label not in labels]:
             self._visits.pop(label).end(self._agent())
         for label in labels:
@@ -302,6 +248,7 @@ class BlastCallback(BaseCallback):
             return
         self._flush()
         self._reader.close()
+        self._planner.stop()
         self._reader = self._owner.unfinished = None
         try:
             self._end_visits()

@@ -156,7 +156,7 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write the policy as ONNX and as a PyTorch program, and the global buffer as HDF5."""
-    from blast_agent.store.folder import unlinked
+    from blast_agent.store.files import unlinked
 
     out = out or unlinked(folder / "export")
     with opened(folder, env_factory) as memory:

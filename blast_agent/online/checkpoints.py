@@ -20,7 +20,7 @@ from blast_agent.errors import StorageError
 from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.online.learners import learned_state, set_learned_state
 from blast_agent.pipeline.visit import Visit
-from blast_agent.store.folder import Catalog
+from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Checkpoint
 from blast_agent.transitions import Array, each, flat_columns, nested_columns
 
@@ -116,7 +116,7 @@ class CheckpointingCallback(BlastCallback):
             self._take(step if number else step | {"resets": False})
         self._cut = bool(held)
 
-    def _plan_detected(self) -> None:
+    def _name_first_task(self) -> None:
         """The runner has named the task."""
 
     def _take(self, step: Step) -> None:

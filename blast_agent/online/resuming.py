@@ -77,7 +77,7 @@ def take_up(
             left = catalog.steps < sum(visit["steps"] for visit in plan["visits"])
         if left:
             step = catalog.steps + under_way
-            catalog.forget_measurements_after(step)
+            catalog.rewind(step)
             owner.dashboard.rewind(step)
     if under_way:
         return None, saved

@@ -30,13 +30,14 @@ _CURVE_POINTS = 10  # for each visit, at least
 
 
 class _Progress(BaseCallback):
-    def __init__(self, listener: Listener, stage: str, total: int):
+    def __init__(self, listener: Listener, stage: str, done: int, total: int):
         super().__init__()
-        self._listener, self._stage, self._total = listener, stage, total
+        self._listener, self._stage, self._done, self._total = listener, stage, done, total
 
     def _on_step(self) -> bool:
-        if self.n_calls % 50 == 1 or self.num_timesteps >= self._total:
-            self._listener(self._stage, min(self.num_timesteps, self._total), self._total)
+        self._done += self.training_env.num_envs
+        if self.n_calls % 50 == 1 or self._done >= self._total:
+            self._listener(self._stage, min(self._done, self._total), self._total)
         return True
 
 
@@ -70,10 +71,11 @@ class _Run:
         """The schedule gives a task its name and its environment, once it has been noticed."""
         schedule = self._schedule
         for number in count(finished + 1):
-            known, start = {task.name for task in self._memory.tasks}, self._owner.clock
+            status, start = self._memory.status(), self._owner.clock
             if start >= schedule.starts[-1]:
                 return
-            inside = start + self._steps_before()
+            known = {task["name"] for task in status["tasks"]}
+            inside = max([start, *(boundary["noticed"] for boundary in status["boundaries"])])
             task = schedule.visit_at(inside).updated(**schedule.physics_at(inside))
             name = f"{task.name}-{start}" if task.name in known else task.name
             self._visit(number, task, name, start, schedule.starts[-1])
@@ -111,12 +113,11 @@ class _Run:
             **{"eval_every": eval_every, **self._options},
         )
         blast.prepare(model)
-        stage, total = f"{number}/{len(self._schedule.visits)} {name}", end - start
+        stage = f"{number}/{len(self._schedule.visits)} {name}"
+        progress = _Progress(self._listener, stage, position - start, end - start)
         if stream.boundaries == "detect":
-            stage, total = f"{number}: {name}", model.num_timesteps + end - position
-        progress = _Progress(self._listener, stage, total)
+            progress = _Progress(self._listener, "stream", position, end)
         model.learn(end - position, [blast, progress], reset_num_timesteps=False)
-        self._listener(stage, total, total)
         model.get_env().close()  # type: ignore[union-attr]
         self.carried, self.saved, self._held = learned_state(model), None, blast.held
 

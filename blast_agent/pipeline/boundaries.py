@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from blast_agent.envs.description import EnvFactory
-from blast_agent.errors import BlastError, StorageError
+from blast_agent.errors import BlastError, DamagedError, StorageError
 from blast_agent.evaluation.episodes import episode_returns
 from blast_agent.experience.agent import AgentSource
 from blast_agent.pipeline.budget import check_budget, enforce_budget
@@ -90,6 +90,10 @@ def absorb_or_salvage(owner: Owner, job: Experience, step: int) -> None:
             return
         except StorageError:
             raise  # nothing is wrong with the rows, which the owner keeps for another try
+        except DamagedError as error:
+            name = f"{job.task.name[:180]}-{step}"
+            owner.report(f"{job.task.name!r} cannot be extended; its new rows are {name!r}", error)
+            return absorb_or_salvage(owner, replace(job, task=job.task.updated(name=name)), step)
         except Exception as error:
             owner.report(f"consolidating {job.task.name!r} failed; trying again {next_way}", error)
     absorb(owner, replace(job, methods=BUILT_IN, agent=None, make_env=None), step)

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from blast_agent.errors import BlastError
+from blast_agent.errors import BlastError, DamagedError
 from blast_agent.evaluation.retention import normalised
 from blast_agent.offline.policy import policy_bytes
 from blast_agent.pipeline.consolidation import selection_rng
 from blast_agent.selection.pruners import select, tilted
 from blast_agent.settings import Recipe, Settings
 from blast_agent.spaces import Spaces
-from blast_agent.store.folder import Catalog
+from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import TaskRecord
 from blast_agent.transitions import Array, rows_of
 
@@ -80,4 +81,5 @@ def enforce_budget(catalog: Catalog, recipe: Recipe) -> None:
     spare = shares((rows - 1) * row_cost, _needs(catalog, tasks), max(room - row_cost.sum(), 0))
     for task, count in zip(tasks, 1 + (spare / row_cost + 1e-6).astype(int), strict=True):
         if count < task.pool_rows:
-            _shrink(catalog, task, int(count))
+            with suppress(DamagedError):  # reading that task says so; the new rows must be saved
+                _shrink(catalog, task, int(count))

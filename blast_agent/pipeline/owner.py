@@ -19,7 +19,8 @@ from blast_agent.pipeline.environments import Environments
 from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.selection.pruners import PRUNERS
 from blast_agent.spaces import Spaces
-from blast_agent.store.folder import RunFolder, unlinked
+from blast_agent.store.files import unlinked
+from blast_agent.store.folder import RunFolder
 from blast_agent.tuning.workers import Listener, Workers
 
 log = logging.getLogger("blast_agent")

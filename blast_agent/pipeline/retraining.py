@@ -13,7 +13,7 @@ from blast_agent.reporting.summary import heuristic_names
 from blast_agent.seeds import derive
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
-from blast_agent.store.folder import Catalog
+from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Measurement, PolicyRecord, Returns, coverage_of
 from blast_agent.tuning.workers import Executor
 

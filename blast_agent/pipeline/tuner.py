@@ -15,7 +15,7 @@ from blast_agent.seeds import derive
 from blast_agent.selection.pruners import uniform
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Recipe, Settings
-from blast_agent.store.folder import Catalog
+from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import TrialRecord, coverage_of
 from blast_agent.tuning import search
 from blast_agent.tuning.workers import Executor
@@ -173,10 +173,6 @@ class _Search:
     def _show(self, stage: str, done: int, total: float, under_way: int) -> None:
         self._owner.listener(stage, done, int(total) if total < math.inf else done + under_way)
 
-    def winner(self, contenders: list[Weights]) -> Weights:
-        order = self._workers.run(search.ranked, self.evidence)
-        return next((w for w in order if w in (*contenders, self.incumbent)), self.incumbent)
-
 
 def _plan(trials: float) -> tuple[int, float, float]:
     """How many leaders reach the finals, and how many trials screening and finals get."""
@@ -212,9 +208,11 @@ def tune(
     steps = sum(record.steps for record in run.new)
     if run.outdated or not run.new:
         return Tuned(run.new, incumbent, False, "the search was cut short", steps)
-    winner = run.winner(contenders)
+    winner = workers.run(search.winner, run.evidence, contenders, incumbent)
     if winner == incumbent:
-        return Tuned(run.new, incumbent, False, "none is expected to beat the current λ", steps)
+        return Tuned(
+            run.new, incumbent, False, "none is likely enough to beat the current λ", steps
+        )
     outcome = retrain(owner, settings, weights=winner)
     with owner.folder.write() as catalog:
         catalog.spend(outcome.steps)

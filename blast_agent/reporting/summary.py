@@ -9,7 +9,7 @@ from blast_agent.evaluation.retention import (
     retention,
     sequential_forgetting,
 )
-from blast_agent.store.folder import Catalog
+from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import (
     Boundary,
     PolicyRecord,

@@ -10,7 +10,7 @@ from typing import Any
 from blast_agent.errors import BlastError
 from blast_agent.evaluation.retention import forgetting_loss, normalised, sequential_forgetting
 from blast_agent.selection.weights import Weights
-from blast_agent.store.folder import unlinked, write_durably
+from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
 from blast_agent.transitions import Array
 

@@ -7,6 +7,7 @@ uniform sampling; and weights that select nearly the same rows lie close togethe
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from blast_agent.transitions import Array
 MAX_TILT = 100.0
 PRIOR_DEVIATION = 2.0  # wide enough for one heuristic to dominate in a fair share of draws
 KAPPA = 1.96  # the paper's √β_t
+CONFIDENCE = 0.9  # that a winner is better than the incumbent, and not only luckier
 _OPENING_PULL = 15.0
 _TRIALS_FITTED = 300  # the latest; fitting is cubic in their number
 _CANDIDATES = 500
@@ -83,6 +85,12 @@ class Surrogate:
         predicted = self._process.predict(self._inputs(points, screening=False))
         return np.asarray(self._mean + self._scale * predicted)
 
+    def chance_better(self, point: Array, other: Array) -> float:
+        inputs = self._inputs(np.stack([point, other]), screening=False)
+        mean, covariance = self._process.predict(inputs, return_cov=True)
+        variance = covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1]
+        return NormalDist(sigma=max(variance, 1e-12) ** 0.5).cdf(mean[1] - mean[0])
+
     def most_promising(self, points: Array, count: int) -> list[int]:
         """By lower bound. Each choice narrows the bounds around it (Desautels et al., 2014)."""
         mean, covariance = self._process.predict(self._inputs(points, True), return_cov=True)
@@ -126,3 +134,12 @@ def ranked(evidence: Evidence) -> list[Weights]:
     tried = list({repr(t.weights): t.weights for t in evidence.current}.values())
     losses = Surrogate(evidence).loss(np.array([to_point(w, evidence.names) for w in tried]))
     return [tried[i] for i in np.argsort(losses, kind="stable")]
+
+
+def winner(evidence: Evidence, contenders: Sequence[Weights], incumbent: Weights) -> Weights:
+    """The contender of lowest posterior mean loss that is likely to beat the incumbent."""
+    surrogate = Surrogate(evidence)
+    own, *points = (to_point(weights, evidence.names) for weights in (incumbent, *contenders))
+    likely = [i for i, p in enumerate(points) if surrogate.chance_better(p, own) >= CONFIDENCE]
+    best = min(likely, key=lambda i: surrogate.loss(points[i][None])[0], default=None)
+    return incumbent if best is None else contenders[best]

@@ -1,0 +1,178 @@
+"""Measures detection, transfer, context and growth, for docs/lifelong.md.
+
+    python scripts/lifelong_study.py SECTION ... --folder RUN
+
+RUN is a finished run of envs/hopper-lifelong.toml. `changes` and `growth` make their own runs.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+from stable_baselines3 import SAC
+
+from blast_agent import BlastCallback, EnvDescription, Memory
+from blast_agent.envs.stream import Learner, Stream, StreamTask
+from blast_agent.envs.world import Schedule
+from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.evaluation.retention import normalised
+from blast_agent.experience.sb3_agents import AgentSnapshot
+from blast_agent.online.learners import learner_for
+from blast_agent.online.runner import run_stream
+from blast_agent.pipeline.candidates import play, train
+from blast_agent.pipeline.owner import owner_of
+from blast_agent.pipeline.retraining import read_problem
+from blast_agent.pipeline.visit import CURVE_EPISODES
+from blast_agent.settings import Settings
+from blast_agent.spaces import Spaces
+
+UNSEEN_GRAVITIES = (2.5, 6.5, 12.5, 17.5)
+
+
+def schedule_of(status):
+    return Schedule([StreamTask.parse(visit) for visit in status["stream"]["visits"]])
+
+
+def detection(folder):
+    status = Memory(folder).status()
+    found = list(status["boundaries"])
+    for true in schedule_of(status).starts[1:-1]:
+        match = next((b for b in found if true < b["noticed"] <= true + 5000), None)
+        if match:
+            found.remove(match)
+            delay, error = match["noticed"] - true, match["began"] - true
+            print(f"{true:,}: noticed after {delay}, placed {error:+}")
+        else:
+            print(f"{true:,}: missed")
+    tasks = [(task["name"], task["revision"]) for task in status["tasks"]]
+    print(f"other alarms in {status['steps']:,} steps: {found}\ntasks and visits: {tasks}")
+
+
+def from_scratch(description, config, steps, seed):
+    """A new learner's returns at each of `steps`."""
+    model, returns = learner_for(description.make, config, Settings(), steps[-1], seed), []
+    for step in steps:
+        model.learn(step - model.num_timesteps, reset_num_timesteps=False)
+        agent = AgentSnapshot.of(model)(Spaces.of(model), "cpu")
+        returns.append(np.mean(episode_returns(agent, description.make, CURVE_EPISODES, seed)))
+    return returns
+
+
+def transfer(folder):
+    """Continual World's forward transfer, against a learner from scratch on as many steps."""
+    owner, status = owner_of(folder), Memory(folder).status()
+    with owner.folder.read() as catalog:
+        points = [point for point in catalog.measurements if point.source == "live_learner"]
+        tasks = {task.name: task for task in catalog.tasks}
+    schedule, config, seen = schedule_of(status), Learner.parse(status["stream"]["learner"]), set()
+    for index, visit in enumerate(schedule.visits):
+        start, end = schedule.starts[index : index + 2]
+        own = [p for p in points if start < p.step <= end and p.current_task == visit.name]
+        steps, returns = [p.step - start for p in own], [p.returns[visit.name].mean for p in own]
+        print(visit.name, dict(zip(steps, map(round, returns), strict=True)))
+        if index and visit.name not in seen:
+            fresh = owner.trainers().run(from_scratch, visit.description, config, steps, index)
+            ours, theirs = (
+                np.mean([*map(tasks[visit.name].normalise, r)]) for r in (returns, fresh)
+            )
+            print(f"  from scratch {[*map(round, fresh)]}")
+            print(
+                f"  areas {ours:.2f}, {theirs:.2f}: transfer {(ours - theirs) / (1 - theirs):.2f}"
+            )
+        seen.add(visit.name)
+    print(*status["starts"], sep="\n")
+
+
+def retrained(problem):
+    policy = train(problem, None, shown=False).policy
+    returns = {
+        name: play(policy, name, make_env, 20, problem.seed)
+        for name, make_env in problem.environments.items()
+    }
+    unseen = [
+        play(policy, "", EnvDescription(id="Hopper-v5", gravity=g).make, 10, problem.seed).mean
+        for g in UNSEEN_GRAVITIES * (policy.context != "task")
+    ]
+    return list(normalised(returns, problem.records).values()), unseen
+
+
+def context(folder):
+    owner = owner_of(folder)
+    owner.rebuild_environments()
+    for name in ("belief", "history", "none", "task"):
+        with owner.folder.read() as catalog:
+            problem = read_problem(owner, catalog, catalog.settings.updated(context=name))
+        jobs = [owner.trainers().submit(retrained, replace(problem, seed=s)) for s in (11, 12, 13)]
+        scores, unseen = map(np.array, zip(*(job.result() for job in jobs), strict=True))
+        print(f"{name}: by seed {scores.mean(1).round(2)}, by task {scores.mean(0).round(2)}")
+        print(f"  raw returns at gravities {UNSEEN_GRAVITIES}: {unseen.mean(0).round()}")
+
+
+def changes(_):
+    """Smaller changes, other physics and drift, on the detector's defaults."""
+    small = {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 2e-3, "gamma": 0.98}
+    pendulum = {"env": "Pendulum-v1", "steps": 10_000, "learner": small}
+    swing = [{"gravity": gravity, "drift": 10_000} for gravity in (6, 13)]
+    streams = {
+        "Pendulum": pendulum
+        | {
+            "tasks": [{"gravity": 10}, {"gravity": 7}, {"gravity": 7, "mass": 1.3}, {"gravity": 10}]
+        },
+        "Hopper": {
+            "env": "Hopper-v5",
+            "steps": 25_000,
+            "tasks": [{"gravity": 10}, {"gravity": 7}, {"gravity": 7, "mass": 1.3, "steps": 2000}],
+        },
+        "Pendulum, drifting to and fro": pendulum | {"tasks": swing, "cycles": 3},
+    }
+    for name, stream in streams.items():
+        print(name)
+        stream |= {"boundaries": "detect", "memory": {"retrain": "never", "episodes": 5}}
+        with tempfile.TemporaryDirectory() as scratch:
+            detection(run_stream(Stream.parse(stream), Path(scratch), lambda *_: None).path)
+
+
+def growth(_):
+    """50 tasks of 2,000 Hopper steps through the callback, under a budget of 5 MB."""
+    process, options = psutil.Process(), {"budget": "5MB", "retrain": "demand", "restarts": 0}
+    with tempfile.TemporaryDirectory() as scratch, Memory(scratch) as memory:
+        for count in range(1, 51):
+            env = EnvDescription(id="Hopper-v5", gravity=1 + count / 2.5)
+            model = SAC("MlpPolicy", env.make(), buffer_size=2000, learning_starts=2000, seed=count)
+            model.learn(2000, BlastCallback(scratch, str(count), eval_env=env, **options))
+            start = time.perf_counter()
+            memory.wait()
+            saved = time.perf_counter()
+            if count in (5, 10, 25, 50):
+                memory.policy()
+                size = sum(file.stat().st_size for file in Path(scratch, "arrays").iterdir())
+                resident = [p.memory_info().rss // 10**6 for p in (process, *process.children())]
+                print(
+                    f"{count} tasks: boundary {saved - start:.1f} s, retraining "
+                    f"{time.perf_counter() - saved:.0f} s, {size / 1e6:.2f} MB; RSS {resident}"
+                )
+
+
+SECTIONS = {f.__name__: f for f in (detection, transfer, context, changes, growth)}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="+", choices=SECTIONS)
+    parser.add_argument("--folder", type=Path, default=Path("runs/lifelong"))
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in options.sections:
+        print(f"\n== {name}")
+        SECTIONS[name](options.folder)
+
+
+if __name__ == "__main__":
+    main()
