@@ -18,15 +18,17 @@ _FIRST_ROWS = 2000  # get five times the updates, and raise no alarm
 _THRESHOLDS = np.array([[0.55], [0.36], [0.42]])
 _YOUTH_MARGINS = np.array([[0.45], [0.2], [0.15]])
 _YOUTH_ROWS = 10_000
+_LEAST_FAMILIARITY = 0.3
 # A wrong merge loses a task, and a missed one only takes room.
-_RECOGNITION_THRESHOLDS = np.array([[0.4], [0.25], [0.42]])
-_RECOGNITION_ROWS = 4000
+_RECOGNITION_THRESHOLDS = np.array([[0.35], [0.25], [0.5]])
+_RECOGNITION_ROWS = 8000
+_CROSS_EXAMINED = 2  # tasks, each at the cost of a model
 _LEAST_UPDATES = 4000
 
 
 class Detector:
     def __init__(self, spaces: Spaces, env_count: int, seed: int):
-        self._spaces, self._env_count = spaces, env_count
+        self._spaces, self._env_count, self._seed = spaces, env_count, seed
         self._model = DynamicsModel(spaces, seed)
         self._lock = threading.Lock()  # recognition runs on another thread
         self._held: list[Array] = []
@@ -57,31 +59,47 @@ class Detector:
         if len(evidence) < _WINDOW:
             return None
         thresholds = _THRESHOLDS + _YOUTH_MARGINS / (1 + model.count / _YOUTH_ROWS)
-        levels = agreement(evidence[-_WINDOW:]) / thresholds
+        window = evidence[-_WINDOW:].copy()
+        if (np.abs(agreement(window)) < thresholds).all():
+            return None
+        # A learner that settles into a new posture repeats one error hundreds of times.
+        familiarity = model.familiarity(np.concatenate(self._held)[-_WINDOW:])
+        window[:, :, 1] *= familiarity[:, None, None]
+        levels = agreement(window) / thresholds
         kind, outcome = np.unravel_index(np.abs(levels).argmax(), levels.shape)
-        if abs(levels[kind, outcome]) < 1:
+        if abs(levels[kind, outcome]) < 1 or familiarity.mean() < _LEAST_FAMILIARITY:
             return None
         # CUSUM's estimate: the change began where the votes since then add up highest.
         votes, weights = evidence[::-1, kind, :, outcome].T
         excess = weights * (votes * np.sign(levels[kind, outcome]) - thresholds[kind] * 0.75)
         return int(np.cumsum(excess).argmax()) + 1
 
-    def differences(self, pools: Iterable[tuple[str, Transitions]]) -> dict[str, float]:
-        """How far each task's rows are from this model, where under 1 counts as the same task."""
-        found = {}
+    def recognise(self, pools: Iterable[tuple[str, Transitions]]) -> str | None:
+        """The known task that this one is, if any.
+
+        A model errs on states that it has not met, whatever their task. But only a real difference
+        makes each task's model err on the other's rows in the same outcome, and in opposite ways.
+        """
+        closest: list[tuple[float, str, Array, Array]] = []
         for name, pool in pools:
             table = as_table(self._spaces, pool[:: len(pool) // _RECOGNITION_ROWS + 1].columns())
             with self._lock:
                 if self._held and not self._model.count:
                     self._model.add(np.concatenate(self._held))
                 if not self._model.count:
-                    return {}
+                    return None
                 self._model.train(max(_LEAST_UPDATES - self._model.updates, 0))
-                levels = agreement(self._model.evidence(table)) / _RECOGNITION_THRESHOLDS
-            found[name] = float(np.abs(levels).max())
-        return found
-
-    def recognise(self, pools: Iterable[tuple[str, Transitions]]) -> str | None:
-        differences = self.differences(pools)
-        closest = min(differences, key=differences.__getitem__, default=None)
-        return closest if closest and differences[closest] < 1 else None
+                ours, own_rows = agreement(self._model.evidence(table)), self._model.sample()
+            closest.append((np.abs(ours / _THRESHOLDS).max(), name, table, ours))
+            closest = sorted(closest, key=lambda entry: entry[0])[:_CROSS_EXAMINED]
+        differences = {}
+        for _, name, table, ours in closest:
+            model = DynamicsModel(self._spaces, self._seed)
+            model.add(np.random.default_rng(self._seed).permutation(table))
+            model.train(_LEAST_UPDATES)
+            theirs = agreement(model.evidence(own_rows))
+            mutual = np.minimum(np.abs(ours), np.abs(theirs))
+            mutual[:2] *= ours[:2] * theirs[:2] < 0  # a size has no sign
+            differences[name] = (mutual / _RECOGNITION_THRESHOLDS).max()
+        same = [name for name, difference in differences.items() if difference < 1]
+        return min(same, key=differences.__getitem__, default=None)

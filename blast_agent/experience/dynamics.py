@@ -71,6 +71,11 @@ class DynamicsModel:
         self._sums += [table.sum(0, dtype=float), np.square(table, dtype=float).sum(0)]
         self.count += len(table)
 
+    def sample(self) -> Array:
+        """A few thousand rows from all of its experience."""
+        stored = min(self.count, len(self._rows) - _RECENT_ROWS)
+        return self._rows[_RECENT_ROWS:][: stored : stored // _RECENT_ROWS + 1].copy()
+
     def _standardised(self, table: Array) -> tuple[Tensor, Tensor]:
         mean, square = self._sums / self.count
         spread = np.sqrt((square - mean**2).clip(0))
@@ -119,6 +124,13 @@ class DynamicsModel:
         gain = torch.stack([vote * effect.sign(), precision * effect.abs()], 1)
         size = torch.stack([(error / 4).square().tanh(), torch.ones_like(error)], 1)
         return torch.stack([shift, gain, size], 1).numpy()
+
+    def familiarity(self, table: Array) -> Array:
+        """In (0, 1]: low for rows that crowd a spot where the model has seen few."""
+        known = np.concatenate([self._rows[: min(self.count, _RECENT_ROWS)], self.sample()])
+        own, others = (self._standardised(rows)[0][:, : self._states] for rows in (table, known))
+        crowd, seen = ((torch.cdist(own, states) < 1).sum(1) for states in (own, others))
+        return ((seen + 1) / crowd.clamp(min=1)).clamp(max=1).numpy()
 
 
 def agreement(evidence: Array) -> Array:

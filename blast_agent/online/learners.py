@@ -54,7 +54,7 @@ class StreamSAC(FastSAC):
     of no effect.
     """
 
-    inherited = False
+    inherited = 0.0  # how good that actor is, up to 1: the better, the longer the leash holds
 
     @cached_property
     def _inheritance(self) -> StackedMlp:
@@ -68,17 +68,15 @@ class StreamSAC(FastSAC):
         super()._update_learning_rate(optimizers)
         if not self.inherited:
             return
-        progress = (self._n_updates - _CRITIC_WARM_UP) / _ACTOR_RAMP
+        progress = (self._n_updates - _CRITIC_WARM_UP) / (_ACTOR_RAMP * self.inherited)
         self.tau = _TAU if progress >= 0 else _WARM_UP_TAU
         for optimizer in optimizers:
             if optimizer is not self.critic.optimizer:
                 optimizer.param_groups[0]["lr"] *= min(max(progress, 0), 1)
 
     def _steer(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
-        if self.inherited and self._n_updates < _LEASH_UPDATES:
-            leash = _FIRST_LEASH * (_LAST_LEASH / _FIRST_LEASH) ** (
-                self._n_updates / _LEASH_UPDATES
-            )
+        if self._n_updates < (updates := self.inherited * _LEASH_UPDATES):
+            leash = _FIRST_LEASH * (_LAST_LEASH / _FIRST_LEASH) ** (self._n_updates / updates)
             strayed = mean.tanh() - self._inheritance.forward(states)[0].tanh()
             mean_grad.addcmul_(strayed, mean_grad.square().mean().sqrt(), value=1 / leash)
 

@@ -26,6 +26,7 @@ PROBE_EPISODES = 3
 _RANDOM_EPISODES = 10
 _REHEARSED_ROWS = 5000
 _DISTILLED_STATES, _DISTILLING_UPDATES = 50_000, 4000
+_LEAST_TRUST = 0.25
 _LOG_STD = -1.5
 _TEMPERATURE = 0.02  # of a typical reward; SAC's usual start of 1 would drown a good policy
 
@@ -130,7 +131,8 @@ def begin(
             model, policy.for_task(task) if task else policy, memory.transitions(task or None), seed
         )
     if chosen != "reset" and isinstance(model, StreamSAC):
-        model.inherited = True
+        like = next((t for t in memory.tasks if t.name == believer.task), memory.tasks[-1])
+        model.inherited = max(like.normalise(returns[chosen]) or 0, _LEAST_TRUST)
     owner = owner_of(memory.path)
     start = {"step": owner.clock, "chosen": chosen, "returns": returns, "steps": steps}
     record_event(owner, Start.parse(start))
