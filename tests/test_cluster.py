@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +14,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import cli
+from support import cli, make_slider
+
+from blast_agent import Memory
 
 # The first episode on the second node hangs, until that node is lost.
 FACTORY = """
@@ -42,10 +46,10 @@ def kill_tree(process):
     process.wait()
 
 
-def wait_until(condition, process):
+def wait_until(condition, process, explanation=str):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
+        assert process.poll() is None and time.monotonic() < deadline, explanation()
         time.sleep(0.1)
 
 
@@ -56,6 +60,7 @@ def cluster():
         # Without this file Ray asks cloud metadata servers where it is, even with statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         environment = os.environ | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+        environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         port = free_port()
         address = f"127.0.0.2:{port}"  # Ray would replace 127.0.0.1 with an outside address
 
@@ -72,7 +77,7 @@ def cluster():
                 stderr=subprocess.STDOUT,
             )
             stack.callback(kill_tree, node)
-            wait_until(lambda: "Ray runtime started" in log.read_text(), node)
+            wait_until(lambda: "Ray runtime started" in log.read_text(), node, log.read_text)
             return node
 
         head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}/ray"]
@@ -82,6 +87,7 @@ def cluster():
 
 def test_trials_run_on_both_nodes_and_survive_the_loss_of_one(cluster, memory, tmp_path):
     address, second, environment = cluster
+    twin = Memory(shutil.copytree(memory.path, tmp_path / "twin"), make_slider)
     support = str(Path(__file__).with_name("support.py"))
     (tmp_path / "envs.py").write_text(FACTORY.format(support=support, marks=str(tmp_path)))
     arguments = ["tune", memory.path, "--trials", 4, "--ray", address, "--json"]
@@ -98,7 +104,7 @@ def test_trials_run_on_both_nodes_and_survive_the_loss_of_one(cluster, memory, t
     trials = json.loads(printed)["trials"]
     assert (tmp_path / "head").exists()
     assert len(trials) == 4
-    assert max(trial["loss"] for trial in trials[:2]) < 0.5
+    assert [t["loss"] for t in trials] == pytest.approx([t.loss for t in twin.tune(4).trials])
 
 
 def test_an_absent_cluster_is_one_message(memory):

@@ -47,7 +47,7 @@ def test_a_start_that_is_no_better_than_chance_does_not_stick(memory):
         return gym.wrappers.TransformReward(make_slider(), np.negative)
 
     model, untouched = learner(make_env), learner(make_env)
-    begin(model, "auto", learners.learned_state(learner(make_env, 1)), memory, make_env, 0)
+    begin(model, "auto", None, memory, make_env, 0)
     assert memory.status()["starts"][0]["chosen"] == "reset"
     assert (model.actor.mu.weight == untouched.actor.mu.weight).all()
     assert (model.inherited, model.replay_buffer.pos) == (0, 0)

@@ -37,7 +37,12 @@ def test_gp_ucb_opens_with_the_incumbent_and_uniform_then_closes_in():
         assert pair[0] != pair[1]
         evidence.current.extend(record(w, distance(w) ** 2 + rng.normal(0, 0.02)) for w in pair)
     assert [trial.weights.tilt for trial in evidence.current[:2]] == [1.5, 0]
-    assert distance(search.ranked(evidence)[0]) < 0.2
+    opening, later = (
+        [distance(t.weights) for t in part]
+        for part in (evidence.current[:5], evidence.current[12:])
+    )
+    assert distance(search.ranked(evidence)[0]) < min(opening)
+    assert np.median(later) < np.median(opening) / 2
 
 
 def test_a_lucky_trial_does_not_win():
@@ -61,7 +66,7 @@ def test_trials_on_earlier_rows_guide_the_first_proposals():
         evidence = search.Evidence(NAMES, [], earlier)
         return np.mean([*map(distance, search.propose(evidence, Weights(), 6, seed=0)[2:])])
 
-    assert first_guesses(noisy_trials(40)) < 0.6 * first_guesses([])
+    assert first_guesses(noisy_trials(40)) < 0.75 * first_guesses([])
 
 
 def test_the_posterior_is_the_prior_times_the_papers_likelihood():

@@ -1,6 +1,8 @@
 """The commands that train a memory policy and search for λ."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -101,7 +103,8 @@ def tune(
     if trials is None and minutes is None:
         trials = Settings().trials  # even if the run that made the folder turned tuning off
     options: dict[str, Any] = {"updates": updates, "workers": workers, "device": device}
-    with opened(folder, env_factory) as memory:
+    # Ray prints a cluster's news on standard output, which is for results.
+    with opened(folder, env_factory) as memory, redirect_stdout(sys.stderr):
         tuned = memory.tune(trials, minutes=minutes, ray=ray, seed=seed, **options)
     show(
         memory.status()

@@ -147,7 +147,7 @@ class _Search:
                 search.propose, self.evidence, self.incumbent, size, self.problem.seed
             )
             self._run([(weights, self.problem.seed) for weights in proposals], screening=True)
-        self._owner.listener("screening λ", 1, 1)
+        self._owner.listener("screening λ", len(self.new), len(self.new))
 
     def finals(self, places: int, count: float) -> list[Weights]:
         """The leaders and the incumbent meet on fresh seeds. Returns those that beat it."""
@@ -161,7 +161,7 @@ class _Search:
             self._show("finals", len(self.new) - first, count, len(field))
             seed = derive(self.problem.seed, "final", len(self.evidence.current))
             self._run([(weights, seed) for weights in field], screening=False)
-        self._owner.listener("finals", 1, 1)
+        self._owner.listener("finals", len(self.new) - first, len(self.new) - first)
 
         def loss(weights: Weights) -> float:
             return fmean(t.loss for t in self.new[first:] if t.weights == weights)
