@@ -31,6 +31,7 @@ from blast_agent.pipeline.visit import CURVE_EPISODES
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 
+TRANSFER_STEPS = 31_000  # of each visit
 UNSEEN_GRAVITIES = (2.5, 6.5, 12.5, 17.5)
 
 
@@ -76,6 +77,8 @@ def transfer(folder):
         steps, returns = [p.step - start for p in own], [p.returns[visit.name].mean for p in own]
         print(visit.name, dict(zip(steps, map(round, returns), strict=True)))
         if index and visit.name not in seen:
+            steps = [step for step in steps if step <= TRANSFER_STEPS]
+            returns = returns[: len(steps)]
             fresh = owner.trainers().run(from_scratch, visit.description, config, steps, index)
             ours, theirs = (
                 np.mean([*map(tasks[visit.name].normalise, r)]) for r in (returns, fresh)
@@ -107,7 +110,7 @@ def context(folder):
     for name in ("belief", "history", "none", "task"):
         with owner.folder.read() as catalog:
             problem = read_problem(owner, catalog, catalog.settings.updated(context=name))
-        jobs = [owner.trainers().submit(retrained, replace(problem, seed=s)) for s in (11, 12, 13)]
+        jobs = [owner.trainers().submit(retrained, replace(problem, seed=s)) for s in (11, 12)]
         scores, unseen = map(np.array, zip(*(job.result() for job in jobs), strict=True))
         print(f"{name}: by seed {scores.mean(1).round(2)}, by task {scores.mean(0).round(2)}")
         print(f"  raw returns at gravities {UNSEEN_GRAVITIES}: {unseen.mean(0).round()}")
@@ -117,7 +120,7 @@ def changes(_):
     """Smaller changes, other physics and drift, on the detector's defaults."""
     small = {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 2e-3, "gamma": 0.98}
     pendulum = {"env": "Pendulum-v1", "steps": 10_000, "learner": small}
-    swing = [{"gravity": gravity, "drift": 10_000} for gravity in (6, 13)]
+    swing = [{"gravity": gravity, "steps": 6000, "drift": 6000} for gravity in (6, 13)]
     streams = {
         "Pendulum": pendulum
         | {

@@ -103,7 +103,7 @@ def curve(study):
     for keep in study.options.rows:
         study.compare(f"{keep} rows", study.seeds, keep=keep)
     for prune in study.options.prune:
-        study.compare(f"prune {prune}", study.seeds[:4], prune=prune)
+        study.compare(f"prune {prune}", study.seeds[:3], prune=prune)
 
 
 def plain(study):
@@ -132,9 +132,9 @@ def heuristics(study):
 
 
 def fidelity(study):
-    """Whether screening ranks draws from the prior as the real learner does."""
-    draws = search.prior_points(10, len(NAMES), generator(0, "fidelity"))
-    selections = [search.to_weights(point, NAMES) for point in draws]
+    """Whether screening ranks selections as the real learner does."""
+    draws = search.prior_points(6, len(NAMES), generator(0, "fidelity"))
+    selections = [search.to_weights(point, NAMES) for point in draws] + [UNIFORM, Weights()]
     cheap, real = (
         study.measure(selections, range(2), screening, keep=study.options.keep)[0].mean(1)
         for screening in (True, False)
@@ -144,7 +144,7 @@ def fidelity(study):
     print(f"Spearman {correlation.statistic:.2f}, p {correlation.pvalue:.3f}")
 
 
-def searches(study, trials=24, repeats=5):
+def searches(study, trials=24, repeats=4):
     """From uniform sampling, after the same opening. Random search takes its best trial."""
 
     def tried(selections, seed):

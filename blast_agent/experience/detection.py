@@ -15,8 +15,8 @@ _WINDOW = 800
 _UPDATES_PER_ROW = 0.24
 _FIRST_ROWS = 2000  # get five times the updates, and raise no alarm
 # The agreement that raises an alarm, for errors' shift, gain and size. A young model needs more.
-_THRESHOLDS = np.array([[0.55], [0.36], [0.42]])
-_YOUTH_MARGINS = np.array([[0.45], [0.2], [0.15]])
+_THRESHOLDS = np.array([[0.55], [0.45], [0.45]])
+_YOUTH_MARGINS = np.array([[0.45], [0.1], [0.1]])
 _YOUTH_ROWS = 10_000
 _LEAST_FAMILIARITY = 0.3
 # A wrong merge loses a task, and a missed one only takes room.
