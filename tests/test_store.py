@@ -18,6 +18,7 @@ from support import ROOT, TINY, cli, expert_data, make_slider
 from blast_agent import BlastCallback, BlastError, Memory
 from blast_agent.experience.agent import Agent
 from blast_agent.experience.arrays import to_transitions
+from blast_agent.experience.probes import labelled_states
 from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
@@ -105,6 +106,19 @@ def test_format_1_opens_whole(tmp_path):
     )
     assert [task.revision for task in memory.tasks] == [2, 2]
     assert memory.status()["format"] == FORMAT_VERSION
+
+
+def test_format_2_opens_whole(tmp_path):
+    memory = Memory(shutil.copytree(ROOT / "tests/fixtures/format2", tmp_path / "run"))
+    status, rows, policy = memory.status(), memory.transitions("earth"), memory.policy()
+    assert (status["format"], status["budget"], status["tuning_steps"]) == (2, {"rows": 100}, 3000)
+    assert status["boundaries"] == [{"began": 4500, "noticed": 5000}]
+    assert [start["chosen"] for start in status["starts"]] == ["memory"]
+    states, actions = labelled_states(rows, policy.spaces, memory.tasks[0].probe_spread)
+    assert (np.abs(states).sum(), actions.sum()) == pytest.approx((4442.9404, -284.3928))
+    action, state = policy.predict(np.array([0.6, 0.8, -1.0]))
+    assert (*action, *policy.believed(state)["moon"]) == pytest.approx((-0.6606, 0.6384), abs=1e-3)
+    assert memory.retrain(force=True).policy.id == 3
 
 
 @contextmanager
