@@ -1,6 +1,6 @@
-"""Learns a task on Earth and on the Moon, and saves each replay buffer with its final agent.
+"""Learns a task under two gravities, and saves each replay buffer with its final agent.
 
-python scripts/learn_pair.py HalfCheetah-v5 data/cheetah --steps 70000
+python scripts/learn_pair.py HalfCheetah-v5 data/cheetah --steps 70000 --gravity earth jupiter
 """
 
 import argparse
@@ -17,10 +17,11 @@ def main():
     parser.add_argument("env")
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--gravity", nargs="+", default=["earth", "moon"])
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    for name in ("earth", "moon"):
+    for name in options.gravity:
         env = EnvDescription(id=options.env, gravity=name).make()
         model = FastSAC("MlpPolicy", env, 1e-3, options.steps, learning_starts=1000, seed=0)
         buffer = model.learn(options.steps).replay_buffer

@@ -24,7 +24,6 @@ from blast_agent.settings import HEURISTIC_NAMES
 from blast_agent.store.records import Task, TaskRecord
 from blast_agent.transitions import flat_columns
 
-TASKS = ("earth", "moon")
 MEDIUM_ROWS = 100_000
 
 
@@ -56,10 +55,14 @@ CANDIDATES = (surprise, reward, value, episode_return, recency)
 
 @dataclass(frozen=True)
 class Data:
-    folder: Path  # with NAME.hdf5 and NAME.zip for each task
+    folder: Path  # with NAME.hdf5 and NAME.zip for each task, named after its gravity
     env: str
     kind: str  # replay, or medium: the final agent's sampled steps
     scratch: Path
+
+    @property
+    def tasks(self):
+        return sorted(path.stem for path in self.folder.glob("*.zip"))
 
     def description(self, name):
         return EnvDescription(id=self.env, gravity=name)
@@ -93,7 +96,7 @@ def _problem(data, seed, options):
     heuristics = [*HEURISTIC_NAMES, *CANDIDATES * options.pop("candidates", False)]
     settings, methods = resolve({"seed": seed, "heuristics": heuristics, **options})
     tasks, environments = [], {}
-    for name in TASKS:
+    for name in data.tasks:
         rows, environments[name] = _experience(data, name)
         spaces, agent = environments[name].spaces(), AgentFile.at(data.agent(name))
         job = Experience(
@@ -109,7 +112,7 @@ def outcome(data, seed, options, weights, screening):
     """Normalised returns on episodes that chose nothing, and the bytes of a compacted task."""
     problem = _problem(data, seed, tuple(options.items()))
     if screening:
-        problem = replace(problem, recipe=problem.recipe.screening(len(TASKS)))
+        problem = replace(problem, recipe=problem.recipe.screening(len(data.tasks)))
     candidate = train(problem, weights, shown=False)
     episodes = SCREENING_EPISODES if screening else problem.recipe.episodes
     returns = {

@@ -2,7 +2,7 @@
 
     python scripts/selection_study.py DATA --out runs/study [--env Hopper-v5] [SECTION ...]
 
-DATA holds earth and moon as NAME.hdf5 and NAME.zip, as scripts/learn_pair.py writes them. Results
+DATA holds GRAVITY.hdf5 and GRAVITY.zip for each task, as scripts/learn_pair.py writes them. Results
 are saved in --out as they arrive, so an interrupted study goes on where it stopped.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy import stats
-from selection_jobs import CANDIDATES, TASKS, Data, outcomes
+from selection_jobs import CANDIDATES, Data, outcomes
 
 from blast_agent import Memory
 from blast_agent.pipeline.owner import default_workers
@@ -47,7 +47,8 @@ class Study:
         self.log.touch()
         self.known = dict(map(json.loads, self.log.read_text().splitlines()))
         self.seeds = range(FIRST_UNSEEN_SEED, FIRST_UNSEEN_SEED + options.seeds)
-        self.data.file(TASKS[0]), self.data.file(TASKS[1])
+        for name in self.data.tasks:
+            self.data.file(name)  # made once, before workers need it
 
     def measure(self, selections, seeds, screening=False, **options):
         """(selections, seeds) retention, and the bytes kept for a task."""
@@ -75,7 +76,7 @@ class Study:
         saved = self.out / f"{self.data.kind}-tuned.json"
         if not saved.exists():
             with Memory(self.out / f"{self.data.kind}-tuning") as memory:
-                for name in TASKS:
+                for name in self.data.tasks:
                     source = {"env": self.data.description(name), "agent": self.data.agent(name)}
                     memory.add(self.data.file(name), name=name, keep=self.options.keep, **source)
                 tuned = memory.tune(minutes=self.options.minutes)
