@@ -22,7 +22,7 @@ CLONING_UPDATES_PER_TASK = 2500
 MAX_PROBES = 64
 _LABELLED_STATES = 32_000  # for each task; probes make up what its kept rows lack of this
 _PROBES_UNDER_BUDGET = 16  # which may later leave a task far fewer rows
-_POOL_MULTIPLE, _SMALLEST_POOL = 4, 20_000
+_POOL_MULTIPLE, _AMPLE_POOL = 4, 20_000
 _SCREENING_SHARE = 0.4
 
 
@@ -161,7 +161,7 @@ class Settings(Schema):
 
     def pool_size(self, rows_seen: int) -> int:
         kept = self.rows_to_keep(rows_seen)
-        usual = max(_POOL_MULTIPLE * kept, _SMALLEST_POOL)
+        usual = max(_POOL_MULTIPLE * kept, min(_AMPLE_POOL, rows_seen // 2))
         return min(round(self.pool * kept) if self.pool else usual, rows_seen)
 
     def probes_for(self, rows_kept: int) -> int:

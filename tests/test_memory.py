@@ -41,7 +41,7 @@ def files_in(folder):
 
 def test_kept_rows_are_true_transitions_in_the_right_number(memory):
     assert [(t.rows_seen, t.rows_kept, t.pool_rows) for t in memory.tasks] == [
-        (2000, 400, 2000)
+        (2000, 400, 1600)
     ] * 2
     assert_witnessed(memory.transitions("reversed"), log_of(expert_data(-1.0)))
     assert len(memory.transitions()) == 800
