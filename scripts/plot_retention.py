@@ -34,5 +34,5 @@ for task, axis in zip(tasks, axes.flat, strict=False):
     for step in ends:
         axis.axvline(step / 1000, color="lightgrey", zorder=0)
     axis.set(title=task.name, xlabel="environment steps (thousands)", ylabel="return")
-axes[0, 0].legend(frameon=False)
+figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
 figure.savefig(sys.argv[2], dpi=110)
