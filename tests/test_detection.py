@@ -137,7 +137,8 @@ def test_a_stream_with_hidden_boundaries_resumes_and_loses_no_step(tmp_path):
     status = cli_json(*arguments, cwd=tmp_path)
     assert [(t["name"], t["revision"]) for t in status["tasks"]] == [("earth", 2), ("moon", 1)]
     assert [b["began"] for b in status["boundaries"]] == pytest.approx([6000, 12_000], abs=150)
-    assert status["steps"] == sum(task["rows_seen"] for task in status["tasks"]) == 18_000
+    assert status["steps"] == sum(task["rows_seen"] for task in status["tasks"])
+    assert 18_000 <= status["steps"] < 18_010  # SB3 finishes its last rollout
     rows = Memory(tmp_path / "run").transitions()
     later = np.flatnonzero(rows.steps > 0)
     assert (rows.observations[later] == rows.next_observations[later - 1]).all()
