@@ -4,6 +4,7 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from blast_agent.errors import DivergedError
@@ -111,16 +112,13 @@ class _Search:
         deadline = min(self._deadline, self._owner.deadline)
         return deadline - time.monotonic() - _ADOPTION_COST * self._final_seconds
 
-    def _run(self, jobs: list[tuple[Weights, int]], screening: bool) -> None:
-        """Each trial is saved as it ends. The jobs are (λ, seed)."""
+    def _run(self, field: list[Weights], seed: int, screening: bool) -> None:
+        """Each trial is saved as it ends."""
         start, owner = time.monotonic(), self._owner
-
-        def one(job: tuple[Weights, int]) -> TrialRecord:
-            return trial(self._workers, replace(self.problem, seed=job[1]), job[0], screening)
-
+        one = partial(trial, self._workers, replace(self.problem, seed=seed), screening=screening)
         threads = ThreadPoolExecutor(self._parallel)
         try:
-            for record in threads.map(one, jobs):
+            for record in threads.map(one, field):
                 self.new.append(record)
                 with owner.folder.write() as catalog:
                     catalog.append(record)
@@ -131,7 +129,7 @@ class _Search:
                     return
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        each = (time.monotonic() - start) / math.ceil(len(jobs) / self._parallel)
+        each = (time.monotonic() - start) / math.ceil(len(field) / self._parallel)
         self._final_seconds = each * (_FINAL_COST if screening else 1)
 
     def screen(self, count: float) -> None:
@@ -146,7 +144,7 @@ class _Search:
             proposals = self._workers.run(
                 search.propose, self.evidence, self.incumbent, size, self.problem.seed
             )
-            self._run([(weights, self.problem.seed) for weights in proposals], screening=True)
+            self._run(proposals, self.problem.seed, screening=True)
         self._owner.listener("screening λ", len(self.new), len(self.new))
 
     def finals(self, places: int, count: float) -> list[Weights]:
@@ -160,13 +158,13 @@ class _Search:
                 break
             self._show("finals", len(self.new) - first, count, len(field))
             seed = derive(self.problem.seed, "final", len(self.evidence.current))
-            self._run([(weights, seed) for weights in field], screening=False)
+            self._run(field, seed, screening=False)
         self._owner.listener("finals", len(self.new) - first, len(self.new) - first)
 
         def loss(weights: Weights) -> float:
             return fmean(t.loss for t in self.new[first:] if t.weights == weights)
 
-        if self.outdated or len(self.new) == first:  # without finals, promotion alone decides
+        if self.outdated or len(self.new) == first:  # there were no finals to lose
             return leaders
         return [weights for weights in leaders if loss(weights) < loss(self.incumbent)]
 
