@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import signal
 import time
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ from blast_agent.store.records import Checkpoint
 from blast_agent.transitions import Array, each, flat_columns, nested_columns
 
 _COUNTERS = ("num_timesteps", "_n_updates", "_episode_num", "_n_calls", "inherited")
+_PLACES = ("best", "second", "third")  # among the visit's finalists
 
 
 def _packed(state: Any) -> Array:
@@ -104,9 +104,12 @@ class CheckpointingCallback(BlastCallback):
         if saved := self._saved:
             visit.steps = self.model.num_timesteps
             visit.recorder.restore(saved["rings"], visit.steps // self.training_env.num_envs)
-            if "best" in saved:
-                visit.best = replace(AgentSnapshot.of(self.model), weights=saved["best"])
-                visit.best_return = float(saved["best_return"][0])
+            live = AgentSnapshot.of(self.model)
+            visit.finalists = [
+                (float(saved[f"{place}_return"][0]), replace(live, weights=saved[place]))
+                for place in _PLACES
+                if place in saved
+            ]
             _refill(self.model, visit)
             self._owner.clock += visit.steps
             if self._watch and visit.steps:
@@ -145,8 +148,9 @@ class CheckpointingCallback(BlastCallback):
         arrays = {"state": _packed(state), "rings": deepcopy(visit.recorder.rings())}
 
         def write() -> None:
-            if isinstance(visit.best, AgentSnapshot) and math.isfinite(visit.best_return):
-                arrays.update(best=visit.best.weights, best_return=np.array([visit.best_return]))
+            for place, (mean, agent) in zip(_PLACES, visit.finalists, strict=False):
+                assert isinstance(agent, AgentSnapshot)
+                arrays.update({place: agent.weights, f"{place}_return": np.array([mean])})
             try:
                 owner.save_in_order()  # the last checkpoint is the only copy of any unsaved task
                 with owner.folder.write() as catalog:

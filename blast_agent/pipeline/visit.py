@@ -1,8 +1,7 @@
 """A learner's stay on one task, from its first step to the boundary."""
 
-import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from blast_agent.experience.agent import AgentSource
@@ -15,6 +14,7 @@ from blast_agent.store.records import Returns, Task
 from blast_agent.transitions import Transitions
 
 CURVE_EPISODES = 5
+_FINALISTS = 3
 
 # Says which of the known tasks, given as (name, pool), this one is.
 Recognise = Callable[[Iterable[tuple[str, Transitions]]], str | None]
@@ -30,8 +30,7 @@ class Visit:
     steps: int = 0
     saved_steps: int = 0
     stopping: bool = False  # no time is left for curves
-    best: AgentSource | None = None
-    best_return: float = -math.inf
+    finalists: list[tuple[float, AgentSource]] = field(default_factory=list)  # the best first
     recognise: Recognise | None = None  # set while the task has only a provisional name
 
     @property
@@ -52,9 +51,20 @@ class Visit:
     def _audition(self, agent: AgentSource, everywhere: bool) -> dict[str, Returns]:
         """SAC's last policy is often not its best, so every measured one is a candidate."""
         returns = self._play(agent, everywhere, "curve", CURVE_EPISODES)
-        if self.name in returns and returns[self.name].mean >= self.best_return:
-            self.best, self.best_return = agent, returns[self.name].mean
+        if self.name in returns:
+            entries = [(returns[self.name].mean, agent), *self.finalists]
+            self.finalists = sorted(entries, key=lambda entry: -entry[0])[:_FINALISTS]
         return returns
+
+    def _hold_finals(self, latest: AgentSource) -> None:
+        """A curve's few episodes flatter an erratic policy, so the best play many more."""
+        self._audition(latest, everywhere=False)
+        episodes = self.experience.settings.training.episodes
+        entries = [
+            (self._play(agent, False, "finals", episodes)[self.name].mean, agent)
+            for _, agent in self.finalists
+        ]
+        self.finalists = [max(entries, key=lambda entry: entry[0])]
 
     def measure(self, agent: AgentSource) -> None:
         owner, step = self.owner, self.owner.clock
@@ -98,14 +108,14 @@ class Visit:
         choose = self.experience.settings.local_policy == "best"
 
         def audition() -> None:
-            if choose and self.best:
-                self._audition(agent, everywhere=False)
+            if choose and self.finalists:
+                self._hold_finals(agent)
 
         def consolidate() -> None:
             job = replace(
                 self.experience,
                 rows=recorder.transitions(),
-                agent=self.best if choose and self.best else agent,
+                agent=self.finalists[0][1] if choose and self.finalists else agent,
                 rollout_steps=min(self.experience.rollout_steps, steps),
             )
             if recorder.not_finite:
