@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from blast_agent.callbacks.blast import BlastCallback
+    from blast_agent.comparison.command import compare
     from blast_agent.envs.description import EnvDescription
     from blast_agent.errors import BlastError
     from blast_agent.memory import Memory
     from blast_agent.online.fast_sac import FastSAC
 
-__all__ = ["BlastCallback", "BlastError", "EnvDescription", "FastSAC", "Memory"]
+__all__ = ["BlastCallback", "BlastError", "EnvDescription", "FastSAC", "Memory", "compare"]
 
 # Imported on first use: most commands never need torch, which takes seconds to load.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "EnvDescription": "envs.description",
     "FastSAC": "online.fast_sac",
     "Memory": "memory",
+    "compare": "comparison.command",
 }
 
 

@@ -29,6 +29,7 @@ from blast_agent.selection.methods import find_pruner
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import RECIPES, Settings
 from blast_agent.spaces import Spaces
+from blast_agent.store.files import unlinked
 from blast_agent.store.records import PolicyRecord, TaskRecord
 from blast_agent.transitions import Transitions
 from blast_agent.tuning.cluster import ray_workers
@@ -42,6 +43,8 @@ _CONSOLIDATION_ONLY = {
     "pool",
     "probes",
     "budget",
+    "window",
+    "archive",
     "heuristics",
     "local_policy",
     "eval_every",
@@ -314,6 +317,28 @@ class Memory:
                 shutil.move(Path(staging) / file, out / file)
         return manifest
 
+    def report(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        comparison: str | os.PathLike[str] | None = None,
+    ) -> Path:
+        """Write the HTML page, by default into the folder. `comparison` is `compare`'s `out`."""
+        from blast_agent.reporting.page import page
+
+        if not self.tasks:
+            raise BlastError(f"{self.path} holds no task yet")
+        file = Path(out).expanduser() if out else unlinked(self.path / "report.html")
+        if file.suffix.lower() not in (".html", ".htm"):
+            raise BlastError(f"{file} should end in .html")
+        posterior = self.posterior() if self.status()["trials"] else None
+        with self._folder.read() as catalog:
+            text = page(
+                self.path.name, catalog, posterior, Path(comparison) if comparison else None
+            )
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+        return file
+
     def initialise(
         self, model: Any, *, task: str | None = None, updates: int = 2000, seed: int = 0
     ) -> None:
@@ -321,7 +346,7 @@ class Memory:
         from blast_agent.offline.warm_start import distil
 
         policy = self.policy()
-        policy.spaces.require(Spaces.of(model, policy.spaces.frame_stack), "the model")
+        policy.spaces.in_sb3.require(Spaces.of(model, policy.spaces.frame_stack), "the model")
         rows = self.transitions(task)
         distil(model, policy.for_task(task) if task else policy, rows, updates, generator(seed))
 

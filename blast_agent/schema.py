@@ -75,7 +75,8 @@ class Schema(BaseModel):
 
     def updated(self, **changes: Any) -> Self:
         """A validated copy with the `changes` that are not None."""
-        return self.parse(dict(self) | given(changes))
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.parse(fields | given(changes))
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from blast_agent.errors import BlastError
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given, parse_count
 
 Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
-Algorithm = Annotated[Literal["cql", "bc"], Lowercase]
+Algorithm = Annotated[Literal["cql", "bc", "plain-cql", "iql", "td3+bc", "dt"], Lowercase]
 Boundaries = Annotated[Literal["announced", "detect"], Lowercase]
 Precision = Literal["auto", "bf16", "fp32"]
 Episodes = Annotated[int, Field(ge=2, le=10_000)]
@@ -20,6 +20,7 @@ HEURISTIC_NAMES = (*PAPER_HEURISTICS, "closeness")
 
 CLONING_UPDATES_PER_TASK = 2500
 MAX_PROBES = 64
+TRANSFORMER_WINDOW = 10
 _LABELLED_STATES = 32_000  # for each task; probes make up what its kept rows lack of this
 _PROBES_UNDER_BUDGET = 16  # which may later leave a task far fewer rows
 _POOL_MULTIPLE, _AMPLE_POOL = 4, 20_000
@@ -50,6 +51,10 @@ class Recipe(Schema):
         own = self.cloning_updates
         return CLONING_UPDATES_PER_TASK * tasks if own is None else own
 
+    def require_actions(self, discrete: bool) -> None:
+        if discrete and self.algo in ("iql", "td3+bc"):
+            raise BlastError(f"algo {self.algo} needs continuous actions")
+
     def screening(self, tasks: int) -> Self:
         """A cheap stand-in that ranks selections much as this recipe does."""
         cloning = math.ceil(self.cloning_for(tasks) * _SCREENING_SHARE)
@@ -75,6 +80,15 @@ RECIPES: dict[str, dict[str, Any]] = {
         "pruner": "gradient",
     },
 }
+
+
+# These learn from the logged actions alone, and get as many candidates as CQL's restarts give it.
+_UNANCHORED = {"anchor": 0.0, "restarts": 0, "updates": 5000, "actor_learning_rate": 1e-3}
+_ALGORITHMS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("plain-cql", "iql", "td3+bc"), _UNANCHORED),
+    "dt": _UNANCHORED | {"updates": 3000, "batch_size": 64, "actor_hidden": (64, 64)},
+}
+_CHECKPOINTS = 5
 
 
 class Budget(Schema):
@@ -115,6 +129,8 @@ class Settings(Schema):
     keep: PositiveCount | None = None
     pool: Annotated[float, Field(ge=1)] | None = None
     probes: Annotated[int, Field(ge=0, le=MAX_PROBES)] | None = None
+    window: Annotated[int, Field(ge=1, le=1000)] | None = None
+    archive: bool = False
     budget: Budget | None = None
     pruner: str | None = None
     heuristics: Annotated[tuple[str, ...], Field(min_length=1)] = HEURISTIC_NAMES
@@ -154,7 +170,23 @@ class Settings(Schema):
     @property
     def training(self) -> Recipe:
         own = {key: value for key, value in self if key in Recipe.model_fields}
-        return Recipe(**RECIPES[self.recipe] | given(own))
+        algorithm = _ALGORITHMS.get(self.algo or "cql", {})
+        recipe = algorithm | RECIPES[self.recipe] | given(own)
+        if algorithm:
+            recipe |= {"anchor": 0.0, "restarts": 0}
+            recipe.setdefault("checkpoint_every", math.ceil(recipe["updates"] / _CHECKPOINTS))
+        if self.algo == "dt" and self.context != "task":  # its window is its context
+            recipe["context"] = "none"
+        return Recipe(**recipe)
+
+    @property
+    def for_stand_in(self) -> Recipe:
+        """The CQL that replaces an agent or a Q-function that is not at hand."""
+        return self.updated(algo="cql", context="none").training
+
+    @property
+    def rows_per_window(self) -> int:
+        return self.window or (TRANSFORMER_WINDOW if self.algo == "dt" else 1)
 
     def rows_to_keep(self, rows_seen: int) -> int:
         return min(rows_seen, self.keep or max(1, round(rows_seen * (1 - self.prune))))

@@ -1,6 +1,7 @@
 """The observations and actions that every task of a memory shares, as plain data."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,11 +15,21 @@ if TYPE_CHECKING:
     import gymnasium
 
 MAX_FEATURES = 4096
+MAX_IMAGE_BYTES = 2**18
+IMAGE_FEATURES = 64  # that the memory policy's convolutions make of an image
 
 
 def stored_dtype(dtype: Any) -> str:
     """Networks compute in float32, so wider floats would only take up room."""
     return "float32" if np.issubdtype(dtype, np.floating) else np.dtype(dtype).name
+
+
+def laid_out(images: Array, shape: tuple[int, ...]) -> Array:
+    """With the channels where `shape` has them: SB3 moves them first. Other arrays pass."""
+    if len(shape) != 3 or images.shape[-3:] == shape:
+        return images
+    first = np.moveaxis(images, -1, -3)
+    return first if first.shape[-3:] == shape else np.moveaxis(images, -3, -1)
 
 
 class Part(Schema):
@@ -28,15 +39,21 @@ class Part(Schema):
     shape: tuple[int, ...]
     dtype: str = "float32"
     categories: tuple[int, ...] = ()  # of each entry, when it is discrete
+    image: bool = False
+
+    @classmethod
+    def of_array(cls, key: str | None, shape: tuple[int, ...], dtype: Any) -> Self:
+        image = len(shape) == 3 and dtype == np.uint8
+        if image and math.prod(shape) > MAX_IMAGE_BYTES:
+            raise BlastError(f"images of {shape} are over {MAX_IMAGE_BYTES:,} bytes: shrink them")
+        return cls(key=key, shape=shape, dtype=stored_dtype(dtype), image=image)
 
     @classmethod
     def of(cls, space: "gymnasium.Space[Any]", key: str | None = None) -> Self:
         from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-        if isinstance(space, Box) and len(space.shape) == 3 and space.dtype == np.uint8:
-            raise BlastError(f"image observations are not supported: {space}")
         if isinstance(space, Box | MultiBinary):
-            return cls(key=key, shape=space.shape, dtype=stored_dtype(space.dtype))
+            return cls.of_array(key, space.shape, space.dtype)
         if isinstance(space, Discrete | MultiDiscrete) and not np.any(space.start):
             counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
             return cls(key=key, shape=space.shape or (), dtype="int64", categories=counts.tolist())
@@ -44,7 +61,17 @@ class Part(Schema):
 
     @property
     def size(self) -> int:
-        return sum(self.categories) or math.prod(self.shape)
+        return IMAGE_FEATURES if self.image else sum(self.categories) or math.prod(self.shape)
+
+    @property
+    def channels_first(self) -> bool:
+        """By SB3's rule: an image has fewer channels than rows or columns."""
+        return self.shape[0] == min(self.shape)
+
+    @property
+    def upright_shape(self) -> tuple[int, ...]:
+        """An image's height, width and channels."""
+        return (*self.shape[1:], self.shape[0]) if self.channels_first else self.shape
 
     def __str__(self) -> str:
         kind = f"discrete{list(self.categories)}" if self.categories else str(self.shape)
@@ -100,6 +127,23 @@ class Spaces(Schema):
     @property
     def keyed(self) -> bool:
         return self.parts[0].key is not None
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(part.image for part in self.parts)
+
+    def _with_images(self, change: Callable[[Part], Part]) -> "Spaces":
+        return self.updated(parts=tuple(change(p) if p.image else p for p in self.parts))
+
+    @cached_property
+    def seen(self) -> "Spaces":
+        """With features in place of each image. Only these spaces have `features`."""
+        return self._with_images(lambda part: Part(key=part.key, shape=(IMAGE_FEATURES,)))
+
+    @property
+    def in_sb3(self) -> "Spaces":
+        """As SB3's models have them, with each image's channels first."""
+        return self._with_images(lambda p: p.updated(shape=np.roll(p.upright_shape, 1).tolist()))
 
     @property
     def feature_size(self) -> int:

@@ -27,7 +27,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from blast_agent import BlastCallback, EnvDescription, FastSAC, Memory
 from blast_agent.envs.stream import Learner
-from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.evaluation.episodes import returns_of
 from blast_agent.experience.arrays import to_transitions
 from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.online.learners import learner_for
@@ -65,7 +65,7 @@ def cql_update(variant):
     import d3rlpy
 
     from blast_agent.offline.batches import Lesson
-    from blast_agent.offline.training import Training
+    from blast_agent.offline.training import ActorTraining
 
     data = random_steps(EARTH, 20_000)
     if variant in ("stock", "as shipped"):
@@ -85,7 +85,7 @@ def cql_update(variant):
     spaces = Spaces.of(EARTH.make())
     recipe = Settings(recipe="paper", precision=variant, updates=101).training
     ticks = []
-    training = Training({"earth": Lesson(to_transitions(data, spaces))}, spaces, recipe)
+    training = ActorTraining({"earth": Lesson(to_transitions(data, spaces))}, spaces, recipe)
     list(training.checkpoints(lambda *_: ticks.append(time.perf_counter())))
     return (ticks[-1] - ticks[0]) / 100
 
@@ -128,7 +128,7 @@ def seconds_to_reach(learner, seed, limit):
     while spent < limit and best < 2000:
         spent += seconds(lambda: model.learn(5000, reset_num_timesteps=False))
         agent = AgentSnapshot.of(model)(spaces, "cpu")
-        best = max(best, np.mean(episode_returns(agent, EARTH.make, 5, seed=10_000)))
+        best = max(best, returns_of(agent, EARTH.make, 5, seed=10_000).mean)
     reached = bool(best >= 2000)
     return {
         "reached": reached,
@@ -180,7 +180,7 @@ def evaluation_rates(folder):
     def rates(theirs, ours):
         return (
             rate(lambda: evaluate(theirs)),
-            rate(lambda: episode_returns(ours, lambda: Counted(EARTH.make()), 20, seed=0)),
+            rate(lambda: returns_of(ours, lambda: Counted(EARTH.make()), 20, seed=0)),
         )
 
     memory, model = Memory(folder), SAC("MlpPolicy", EARTH.make(), buffer_size=1, seed=0)

@@ -19,7 +19,7 @@ from stable_baselines3 import SAC
 from blast_agent import BlastCallback, EnvDescription, Memory
 from blast_agent.envs.stream import Learner, Stream, StreamTask
 from blast_agent.envs.world import Schedule
-from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.evaluation.episodes import returns_of
 from blast_agent.evaluation.retention import normalised
 from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.online.learners import learner_for
@@ -60,7 +60,7 @@ def from_scratch(description, config, steps, seed):
     for step in steps:
         model.learn(step - model.num_timesteps, reset_num_timesteps=False)
         agent = AgentSnapshot.of(model)(Spaces.of(model), "cpu")
-        returns.append(np.mean(episode_returns(agent, description.make, CURVE_EPISODES, seed)))
+        returns.append(returns_of(agent, description.make, CURVE_EPISODES, seed).mean)
     return returns
 
 

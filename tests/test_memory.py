@@ -26,7 +26,7 @@ from support import (
 
 from blast_agent import BlastError, FastSAC, Memory
 from blast_agent.evaluation import retention
-from blast_agent.evaluation.episodes import ENDLESS_EPISODE_STEPS, episode_returns
+from blast_agent.evaluation.episodes import ENDLESS_EPISODE_STEPS, play_episodes
 from blast_agent.store.records import Returns
 from blast_agent.transitions import each, rows_of
 
@@ -235,15 +235,15 @@ def test_an_endless_episode_is_cut_off():
         def predict(self, observations, state):
             return 1 + np.clip(5 - observations[:, :1], -1, 1), None
 
-    (total,) = episode_returns(Still(), Slider, 1, seed=0)
+    total = play_episodes(Still(), Slider, 1, seed=0)[0].total
     assert total == pytest.approx(2.5 * ENDLESS_EPISODE_STEPS, rel=0.05)
 
 
 def test_side_by_side_episodes_equal_single_ones(memory):
     policy = memory.policy()
     falling = lambda: make_slider({"gain": 9.0})  # noqa: E731 - so that episodes differ in length
-    together = episode_returns(policy, falling, 25, seed=3)
-    alone = [episode_returns(policy, falling, 1, seed=3 + i)[0] for i in range(25)]
+    together = [episode.total for episode in play_episodes(policy, falling, 25, seed=3)]
+    alone = [play_episodes(policy, falling, 1, seed=3 + i)[0].total for i in range(25)]
     assert together == pytest.approx(alone, abs=0.05)
 
 

@@ -46,7 +46,7 @@ def plain_cql_actions(discrete):
     import torch
 
     from blast_agent.offline.batches import Lesson
-    from blast_agent.offline.training import Training
+    from blast_agent.offline.training import ActorTraining
 
     spaces = Spaces.of(make_slider({"discrete": discrete}))
     rows = to_transitions(expert_data(discrete=discrete), spaces)
@@ -55,7 +55,7 @@ def plain_cql_actions(discrete):
     changes |= {"action_samples": 2, "actor_learning_rate": 1e-3}
     recipe = Settings(recipe="paper").training.model_copy(update=changes)
     torch.manual_seed(0)
-    policies = list(Training({"a": Lesson(rows)}, spaces, recipe).checkpoints(lambda *_: None))
+    policies = list(ActorTraining({"a": Lesson(rows)}, spaces, recipe).checkpoints(lambda *_: None))
     return len(policies), policies[-1].predict(np.array([[4.0, 20.0], [6.0, 20.0]]))[0].ravel()
 
 

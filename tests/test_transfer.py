@@ -26,7 +26,14 @@ def test_a_returning_task_starts_from_the_memory_and_stays_good(memory, monkeypa
     monkeypatch.setattr(learners, "_CRITIC_WARM_UP", 100)
     monkeypatch.setattr(learners, "_ACTOR_RAMP", 100)
     model = learner(make_env)
-    begin(model, "auto", learners.learned_state(learner(make_env, 1)), memory, make_env, 0)
+    begin(
+        model,
+        Learner(start="auto"),
+        learners.learned_state(learner(make_env, 1)),
+        memory,
+        make_env,
+        0,
+    )
     (start,) = memory.status()["starts"]
     assert (start["chosen"], set(start["returns"])) == ("memory", {"memory", "carry", "reset"})
     rehearsed = model.replay_buffer.rewards[: model.replay_buffer.pos, 0]
@@ -47,7 +54,7 @@ def test_a_start_that_is_no_better_than_chance_does_not_stick(memory):
         return gym.wrappers.TransformReward(make_slider(), np.negative)
 
     model, untouched = learner(make_env), learner(make_env)
-    begin(model, "auto", None, memory, make_env, 0)
+    begin(model, Learner(start="auto"), None, memory, make_env, 0)
     assert memory.status()["starts"][0]["chosen"] == "reset"
     assert (model.actor.mu.weight == untouched.actor.mu.weight).all()
     assert (model.inherited, model.replay_buffer.pos) == (0, 0)

@@ -19,6 +19,7 @@ from blast_agent.callbacks.watch import Step, Watch
 from blast_agent.errors import BlastError
 from blast_agent.experience.recorder import Recorder
 from blast_agent.experience.sb3_agents import AgentSnapshot, refuse_unsupported
+from blast_agent.experience.stored_agents import stored
 from blast_agent.memory import DEFAULT_ROLLOUT_STEPS, Memory
 from blast_agent.pipeline.boundaries import record_event
 from blast_agent.pipeline.consolidation import Experience
@@ -118,6 +119,8 @@ class BlastCallback(BaseCallback):
         if self._owner.unfinished:
             self._owner.unfinished()
         refuse_unsupported(self.model.policy_class)
+        if self._settings.archive:
+            stored(AgentSnapshot.of(self.model))  # refuses now what it would at the boundary
         owner, self._spaces = self._owner, training_spaces(self.training_env)
         self._planner.start(self._spaces, self.training_env.num_envs)
         owner.rebuild_environments()
@@ -131,7 +134,7 @@ class BlastCallback(BaseCallback):
         owner.recorder.start()
         # SB3 tells callbacks nothing when `learn()` raises, and its steps must not be lost.
         owner.unfinished = self._finish
-        self._reader = StepReader(self.model)
+        self._reader = StepReader(self.model, self._spaces)
         if self.model.tensorboard_log:
             owner.dashboard.mirror = Path(self.model.tensorboard_log).absolute() / "blast"
         self._first_step = owner.clock

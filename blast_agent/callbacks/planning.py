@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from blast_agent.envs.description import EnvDescription
 from blast_agent.errors import BlastError, explained
+from blast_agent.experience.detection import refuse_images
 from blast_agent.pipeline.boundaries import admit
 from blast_agent.pipeline.environments import Plan, fitted, plan_task
 from blast_agent.pipeline.owner import Owner
@@ -45,6 +46,8 @@ class Planner:
         self._name, self._env = name, env
 
     def start(self, spaces: Spaces, env_count: int) -> None:
+        if self.detecting:
+            refuse_images(spaces)
         self._spaces = spaces
         self._labels: list[Any] = [None] * env_count
         self._check(self.plan)

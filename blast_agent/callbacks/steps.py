@@ -10,11 +10,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+    unwrap_vec_wrapper,
+)
 
 from blast_agent.envs.snapshot import NORMALISING_WRAPPERS
 from blast_agent.errors import BlastError
-from blast_agent.spaces import Spaces
+from blast_agent.spaces import Spaces, laid_out
 from blast_agent.transitions import each, flat_columns
 
 # Where `learn()` left each environment: (SB3's last observation, the true one). They differ after
@@ -29,6 +35,7 @@ def training_spaces(env: VecEnv) -> Spaces:
             raise BlastError(
                 f"{wrapper.__name__} hides the environment's own units: use VecNormalize"
             )
+    env = env.venv if isinstance(env, VecTransposeImage) else env
     stack: Any = unwrap_vec_wrapper(env, VecFrameStack)
     if stack is None:
         return Spaces.of(env)
@@ -42,9 +49,9 @@ def training_spaces(env: VecEnv) -> Spaces:
 
 
 class StepReader:
-    def __init__(self, model: BaseAlgorithm):
+    def __init__(self, model: BaseAlgorithm, spaces: Spaces):
         assert model.env is not None
-        self._model, self._env = model, model.env
+        self._model, self._env, self._spaces = model, model.env, spaces
         self._normaliser = model.get_vec_normalize_env()
         self._actions = "clipped_actions" if isinstance(model, OnPolicyAlgorithm) else "actions"
         stale, true = _left_at.pop(self._env, (None, None))
@@ -53,8 +60,11 @@ class StepReader:
 
     def _raw(self, observations: Any) -> Any:
         if self._normaliser:
-            return self._normaliser.get_original_obs()
-        return each(np.array, observations)
+            observations = self._normaliser.get_original_obs()
+        return each(np.array, self._upright(observations))
+
+    def _upright(self, observations: Any) -> Any:
+        return self._spaces.map_parts(lambda part, a: laid_out(a, part.shape), observations)
 
     def read(self, variables: dict[str, Any]) -> dict[str, Any]:
         """The `Recorder`'s columns, from the training loop's local variables."""
@@ -84,6 +94,7 @@ class StepReader:
     def _final_observation(self, info: dict[str, Any]) -> Any:
         """None if it is lost, as when `VecNormalize` has clipped it."""
         final, normaliser = info.get("terminal_observation"), self._normaliser
+        final = final if final is None else self._upright(final)
         if final is None or normaliser is None or not normaliser.norm_obs:
             return final
         scaled = (

@@ -4,20 +4,18 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from blast_agent.cli import options as o
+from blast_agent.cli.comparing import compare, report
 from blast_agent.cli.improving import posterior, retrain, tune
 from blast_agent.cli.opening import opened
 from blast_agent.cli.output import err, show
 from blast_agent.cli.running import run
 from blast_agent.errors import BlastError
-
-if TYPE_CHECKING:
-    pass
 
 app = typer.Typer(
     help="Continual reinforcement learning: one policy for every task, from a few of its rows.",
@@ -62,6 +60,8 @@ def add(
     keep: o.Keep = None,
     pool: o.Pool = None,
     probes: o.Probes = None,
+    window: o.Window = None,
+    archive: o.Archive = None,
     budget: o.Budget = None,
     pruner: o.Pruner = None,
     heuristics: o.Heuristics = None,
@@ -93,6 +93,8 @@ def add(
             keep=keep,
             pool=pool,
             probes=probes,
+            window=window,
+            archive=archive,
             budget=budget,
             pruner=pruner,
             heuristics=o.listed(heuristics),
@@ -105,8 +107,8 @@ def add(
     show(memory.status(), as_json)
 
 
-for improving in (retrain, tune, posterior):
-    app.command()(improving)
+for defined_elsewhere in (retrain, tune, posterior, compare, report):
+    app.command()(defined_elsewhere)
 
 
 @app.command("eval")

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,9 +11,6 @@ from blast_agent.cli import options as o
 from blast_agent.cli.opening import opened
 from blast_agent.cli.output import out, show
 from blast_agent.errors import BlastError
-
-if TYPE_CHECKING:
-    pass
 
 
 def _shares(text: str) -> dict[str, float]:

@@ -3,16 +3,13 @@
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from blast_agent.cli import options as o
 from blast_agent.cli.output import command, err, progress_bars, show
-
-if TYPE_CHECKING:
-    pass
 
 
 def run(
@@ -54,10 +51,13 @@ def run(
     keep: o.Keep = None,
     pool: o.Pool = None,
     probes: o.Probes = None,
+    window: o.Window = None,
+    archive: o.Archive = None,
     budget: o.Budget = None,
     pruner: o.Pruner = None,
     heuristics: o.Heuristics = None,
     recipe: o.Recipe = None,
+    algo: o.Algo = None,
     context: o.Context = None,
     updates: o.Updates = None,
     episodes: o.Episodes = None,
@@ -81,6 +81,7 @@ def run(
             **{"heuristics": o.listed(heuristics), "retrain": retrain, "trials": trials},
             **{"context": context, "updates": updates, "episodes": episodes, "workers": workers},
             **{"device": device, "precision": precision, "probes": probes, "budget": budget},
+            **{"algo": algo, "window": window, "archive": archive},
         },
     )
     from blast_agent.tuning.workers import silence_gym_notice

@@ -1,10 +1,9 @@
 """A stream from a file, from flags, or from flags laid over a file."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-from blast_agent.cli.options import listed
+from blast_agent.cli.options import counts, listed
 from blast_agent.envs.stream import Stream, read_stream
 from blast_agent.errors import BlastError
 from blast_agent.schema import given
@@ -38,11 +37,7 @@ def stream_from(
         except BlastError as error:
             raise BlastError(f"{path}: {error}") from None
     lists = {key: listed(text) or [""] for key, text in given(per_task).items()}
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", steps := per_task.get("steps") or ""):
-        raise BlastError(
-            f"--steps {steps} reads two ways: write {steps.replace(',', '')} for one number, "
-            f"or '{steps.replace(',', ', ')}' for one on each task"
-        )
+    counts("--steps", per_task.get("steps"))
     tasks = _tasks(data, top["env"], lists)
     for key, values in lists.items():
         if len(values) not in (1, len(tasks)):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue
 
+from blast_agent.envs import suites
 from blast_agent.errors import explained, unknown
 from blast_agent.schema import PositiveCount, Schema
 
@@ -64,6 +65,7 @@ class EnvDescription(Schema):
 
         from blast_agent.envs.physics import Physics
 
+        suites.register()
         with explained(f"cannot make environment {self.id!r}"):
             env = gymnasium.make(
                 self.id, self.max_episode_steps, disable_env_checker=True, **self.kwargs
@@ -80,6 +82,7 @@ class EnvDescription(Schema):
         """
         import gymnasium
 
+        suites.register()
         name = self.id.rpartition(":")[2]
         if name not in gymnasium.registry or "/" in json.dumps(self.kwargs):
             return None

@@ -22,6 +22,7 @@ class Learner(Schema):
     """SAC's arguments, or DQN's where actions are discrete."""
 
     start: Annotated[Literal["reset", "carry", "memory", "auto"], Lowercase] = "reset"
+    ewc: Annotated[float, Field(ge=0)] = 0
     learning_rate: Fraction = 1e-3
     gamma: Fraction = 0.99
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 256
@@ -105,6 +106,8 @@ class Stream(_Conditions):
             raise ValueError("memory.seed: put seed at the top of the file, for the whole run")
         if {"prune", "keep"} <= self.memory.model_fields_set:
             raise ValueError("memory: give prune or keep, not both")
+        if self.learner.ewc and self.learner.start != "carry":
+            raise ValueError("learner.ewc holds a policy that is carried on: set start = 'carry'")
         if self.learner.start in ("memory", "auto") and self.memory.retrain == "never":
             raise ValueError(f"learner.start {self.learner.start!r} needs a memory policy to train")
         return self

@@ -1,5 +1,6 @@
 """Episodes run side by side, so that the policy is called once for each step of all of them."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from blast_agent.envs.snapshot import time_limit
 from blast_agent.errors import BlastError, explained
 from blast_agent.seeds import global_seed
 from blast_agent.spaces import Spaces
+from blast_agent.store.records import Returns
 from blast_agent.transitions import Array, Observations, each, length, rows_of, stacked
 
 ENDLESS_EPISODE_STEPS = 10_000  # where an environment declares no time limit
@@ -31,50 +33,65 @@ class RandomPolicy:
 
 
 class Watched:
-    """A policy that counts its steps, and with `remember` keeps each step's observations."""
+    """A policy that keeps each step's observations."""
 
-    def __init__(self, policy: Policy, remember: bool = False):
-        self._policy, self._remember = policy, remember
+    def __init__(self, policy: Policy):
+        self._policy = policy
         self._seen: list[Observations] = []
-        self._times: list[int] = []
-        self._time = self.steps = 0
+        self.times: list[int] = []  # within their episodes
 
     def predict(self, observation: Observations, state: Any) -> tuple[Array, Any]:
-        self.steps += length(observation)
-        if self._remember:
-            self._time = 0 if state is None else self._time + 1
-            self._seen.append(observation)
-            self._times += [self._time] * length(observation)
+        self._seen.append(observation)
+        self.times += [0 if state is None else self.times[-1] + 1] * length(observation)
         action, state = self._policy.predict(observation, state)
         return action, state or ()
 
-    def seen(self) -> tuple[Observations, Array]:
-        """Every observation, and its step within its episode."""
-        return each(lambda *parts: np.concatenate(parts), *self._seen), np.array(self._times)
+    def seen(self) -> Observations:
+        return each(lambda *parts: np.concatenate(parts), *self._seen)  # type: ignore[no-any-return]
 
 
-def episode_returns(policy: Policy, make_env: EnvFactory, episodes: int, seed: int) -> list[float]:
+@dataclass
+class Episode:
+    total: float = 0.0
+    steps: int = 0
+    success: bool | None = None  # at any step
+
+
+def play_episodes(policy: Policy, make_env: EnvFactory, count: int, seed: int) -> list[Episode]:
     """Episode i starts from `seed + i`, whichever policy plays it."""
     with global_seed(seed), ExitStack() as stack, explained("evaluation failed"):
-        envs = [stack.enter_context(make_env()) for _ in range(min(episodes, _SIDE_BY_SIDE))]
-        returns: list[float] = []
-        while len(returns) < episodes:
-            returns += _play(policy, envs[: episodes - len(returns)], seed + len(returns))
-    if not np.isfinite(returns).all():
+        envs = [stack.enter_context(make_env()) for _ in range(min(count, _SIDE_BY_SIDE))]
+        episodes: list[Episode] = []
+        while len(episodes) < count:
+            episodes += _play(policy, envs[: count - len(episodes)], seed + len(episodes))
+    if not all(math.isfinite(episode.total) for episode in episodes):
         raise BlastError("evaluation failed: an episode's return is NaN or infinite")
-    return returns
+    return episodes
 
 
-def _play(policy: Policy, envs: list[Any], seed: int) -> list[float]:
+def returns_of(policy: Policy, make_env: EnvFactory, count: int, seed: int) -> Returns:
+    episodes = play_episodes(policy, make_env, count, seed)
+    told = any(episode.success is not None for episode in episodes)
+    return Returns.of(
+        [episode.total for episode in episodes],
+        sum(episode.steps for episode in episodes),
+        sum(bool(episode.success) for episode in episodes) / count if told else None,
+    )
+
+
+def _play(policy: Policy, envs: list[Any], seed: int) -> list[Episode]:
     observations = [env.reset(seed=seed + i)[0] for i, env in enumerate(envs)]
-    returns = [0.0] * len(envs)
-    playing, state = list(range(len(envs))), None
+    episodes = [Episode() for _ in envs]
+    playing, state = list(zip(envs, episodes, strict=True)), None
     for _ in range(time_limit(envs[0]) or ENDLESS_EPISODE_STEPS):
         actions, state = policy.predict(stacked(observations), state)
         observations, going = [], []
-        for row, (i, action) in enumerate(zip(playing, actions, strict=True)):
-            observation, reward, terminated, truncated, _ = envs[i].step(action)
-            returns[i] += float(reward)
+        for row, ((env, episode), action) in enumerate(zip(playing, actions, strict=True)):
+            observation, reward, terminated, truncated, info = env.step(action)
+            episode.total += float(reward)
+            episode.steps += 1
+            if (success := info.get("success", info.get("is_success"))) is not None:
+                episode.success = episode.success or bool(success)
             if not (terminated or truncated):
                 observations.append(observation)
                 going.append(row)
@@ -83,4 +100,4 @@ def _play(policy: Policy, envs: list[Any], seed: int) -> list[float]:
         if len(going) < len(playing):
             playing = [playing[row] for row in going]
             state = state and tuple(rows_of(array, going) for array in state)
-    return returns
+    return episodes

@@ -36,6 +36,21 @@ class Agent:
     actor: Callable[[Observations, bool], Array]
     critic: Critic | None = None
     visited: Observations | None = None  # a sample of the states that its own episodes reach
+    embed: Callable[[Observations], Any] | None = None  # its network's features, for images
+
+    def features(self, observations: Observations) -> Array:
+        """(N, D) coordinates in which distances mean something, as they do not among pixels."""
+        import torch
+
+        if not self.spaces.has_images:
+            return np.asarray(self.spaces.features(observations))
+        assert self.embed is not None
+        starts = range(0, length(observations), _ROWS_PER_PASS)
+        with torch.inference_mode():
+            passes = [
+                self.embed(rows_of(observations, slice(s, s + _ROWS_PER_PASS))) for s in starts
+            ]
+        return torch.cat(passes).cpu().numpy()
 
     def act(self, observations: Observations, deterministic: bool = True) -> Array:
         """(N, ...) actions for a batch of observations."""

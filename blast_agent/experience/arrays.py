@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from blast_agent.errors import BlastError
-from blast_agent.spaces import Part, Spaces, stored_dtype
+from blast_agent.spaces import Part, Spaces, laid_out, stored_dtype
 from blast_agent.transitions import Array, Transitions, each, flat_columns, no_probes
 
 MAX_VALUES = 2_000_000_000  # in one dataset: 8 GB as float32
@@ -48,7 +48,7 @@ def infer_spaces(columns: Mapping[str, Any]) -> Spaces:
     """For data without an environment: integer actions are discrete, others fill their range."""
     seen, actions = columns["observations"], columns["actions"]
     keyed = sorted(seen.items()) if isinstance(seen, dict) else [(None, seen)]
-    parts = tuple(Part(key=k, shape=a.shape[1:], dtype=stored_dtype(a.dtype)) for k, a in keyed)
+    parts = tuple(Part.of_array(k, a.shape[1:], a.dtype) for k, a in keyed)
     if actions.dtype.kind in "iu" and actions.size == len(actions):
         return Spaces(parts=parts, action_count=int(actions.max()) + 1)
     flat = actions.reshape(len(actions), -1)
@@ -73,7 +73,15 @@ def _observations(column: Any, spaces: Spaces, name: str) -> Any:
     )
     if keys != wanted:
         raise BlastError(f"mismatched spaces: {name} do not have the keys of {spaces}")
-    return spaces.map_parts(lambda part, a: _shaped(a, part.shape, part.dtype, name), column)
+
+    def shaped(part: Part, array: Array) -> Array:
+        if part.image and array.dtype != np.uint8:
+            raise BlastError(f"mismatched spaces: {name} hold images as {array.dtype}, not uint8")
+        if part.image and array.ndim == 4:
+            array = laid_out(array, part.shape)
+        return _shaped(array, part.shape, part.dtype, name)
+
+    return spaces.map_parts(shaped, column)
 
 
 def _actions(column: Array, spaces: Spaces, name: str) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from blast_agent.errors import BlastError
 from blast_agent.experience.dynamics import DynamicsModel, agreement, as_table
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Transitions
@@ -24,6 +25,11 @@ _RECOGNITION_THRESHOLDS = np.array([[0.35], [0.25], [0.5]])
 _RECOGNITION_ROWS = 8000
 _CROSS_EXAMINED = 2  # tasks, each at the cost of a model
 _LEAST_UPDATES = 4000
+
+
+def refuse_images(spaces: Spaces) -> None:
+    if spaces.has_images:
+        raise BlastError("boundaries cannot be detected in images: announce them")
 
 
 class Detector:
@@ -74,6 +80,15 @@ class Detector:
         excess = weights * (votes * np.sign(levels[kind, outcome]) - thresholds[kind] * 0.75)
         return int(np.cumsum(excess).argmax()) + 1
 
+    def _ripen(self) -> Array | None:
+        """Train the model enough to judge, however short the visit. Gives a sample of its rows."""
+        if self._held and not self._model.count:
+            self._model.add(np.concatenate(self._held))
+        if not self._model.count:
+            return None
+        self._model.train(max(_LEAST_UPDATES - self._model.updates, 0))
+        return self._model.sample()
+
     def recognise(self, pools: Iterable[tuple[str, Transitions]]) -> str | None:
         """The known task that this one is, if any.
 
@@ -81,15 +96,13 @@ class Detector:
         makes each task's model err on the other's rows in the same outcome, and in opposite ways.
         """
         closest: list[tuple[float, str, Array, Array]] = []
+        own_rows = None
         for name, pool in pools:
             table = as_table(self._spaces, pool[:: len(pool) // _RECOGNITION_ROWS + 1].columns())
             with self._lock:
-                if self._held and not self._model.count:
-                    self._model.add(np.concatenate(self._held))
-                if not self._model.count:
+                if own_rows is None and (own_rows := self._ripen()) is None:
                     return None
-                self._model.train(max(_LEAST_UPDATES - self._model.updates, 0))
-                ours, own_rows = agreement(self._model.evidence(table)), self._model.sample()
+                ours = agreement(self._model.evidence(table))
             closest.append((np.abs(ours / _THRESHOLDS).max(), name, table, ours))
             closest = sorted(closest, key=lambda entry: entry[0])[:_CROSS_EXAMINED]
         differences = {}

@@ -30,7 +30,9 @@ def _continuous(part: Part) -> bool:
 
 
 def spread_of(rows: Transitions, spaces: Spaces) -> tuple[float, ...]:
-    """How far probes move each feature. Integer ones stay as they are."""
+    """How far probes move each feature. Integer ones stay as they are; images get no probes."""
+    if spaces.has_images:
+        return ()
     movable = np.repeat([*map(_continuous, spaces.parts)], [part.size for part in spaces.parts])
     return tuple((REACH * movable * spaces.features(rows.observations).std(0)).tolist())
 
@@ -39,6 +41,8 @@ def probed_states(
     observations: Observations, spaces: Spaces, spread: Sequence[float], count: int
 ) -> Iterator[Array]:
     """(N, feature_size) features for each of `count` probes."""
+    if not count:
+        return
     features = np.ascontiguousarray(spaces.features(observations))
     first = features.view(np.uint32).sum(1, dtype=np.int64)  # so that rows differ in their probes
     for number in range(count):

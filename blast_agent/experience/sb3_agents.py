@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -26,16 +27,19 @@ def refuse_unsupported(policy_class: type) -> None:
                 raise BlastError(f"{kind.lower()} policies ({base.__name__}) are not supported")
 
 
-def _gym_spaces(spaces: Spaces) -> tuple[Any, Any]:
+def gym_spaces(spaces: Spaces, keys: Sequence[str] = ()) -> tuple[Any, Any]:
+    """A model's spaces. The order of a Dict's `keys` decides that of its networks' inputs."""
     from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
     def space(part: Part) -> Any:
+        if part.image:
+            return Box(0, 255, part.shape, np.uint8)
         if not part.categories:
             return Box(-np.inf, np.inf, part.shape)
         return MultiDiscrete(list(part.categories)) if part.shape else Discrete(part.categories[0])
 
-    keyed = {part.key: space(part) for part in spaces.parts if part.key is not None}
-    seen = Dict(keyed) if keyed else space(spaces.parts[0])
+    keyed = {part.key: space(part) for part in spaces.in_sb3.parts if part.key is not None}
+    seen = Dict([(k, keyed[k]) for k in keys or keyed]) if keyed else space(spaces.in_sb3.parts[0])
     if spaces.discrete:
         return seen, Discrete(spaces.action_count)
     low, high = (
@@ -53,7 +57,7 @@ class AgentSnapshot:
     policy_kwargs: dict[str, Any]
     weights: dict[str, Array]
     normalisation: Normalisation | None
-    gym_spaces: tuple[Any, Any] | None = None  # the order of a Dict's keys decides the inputs
+    gym_spaces: tuple[Any, Any]
 
     @classmethod
     def of(cls, model: "BaseAlgorithm") -> Self:
@@ -68,11 +72,12 @@ class AgentSnapshot:
 
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         import torch
+        from stable_baselines3.common.policies import BaseModel
+        from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
         from blast_agent.precision import available_device
 
-        gym_spaces = self.gym_spaces or _gym_spaces(spaces)
-        policy = self.policy_class(*gym_spaces, lambda _: 0.0, **self.policy_kwargs)
+        policy = self.policy_class(*self.gym_spaces, lambda _: 0.0, **self.policy_kwargs)
         try:
             policy.load_state_dict({k: torch.as_tensor(v) for k, v in self.weights.items()})
         except RuntimeError as error:
@@ -95,10 +100,14 @@ class AgentSnapshot:
             critic = policy.critic
             return critic.extract_features(tensors(observations), critic.features_extractor)
 
+        def embed(observations: Observations) -> Any:
+            extractor = next(m for m in policy.modules() if isinstance(m, BaseFeaturesExtractor))
+            return BaseModel.extract_features(policy, tensors(observations), extractor)
+
         if hasattr(getattr(policy, "critic", None), "q_networks"):
-            return Agent(spaces, act, Critic(policy.critic.q_networks[0], features))
+            return Agent(spaces, act, Critic(policy.critic.q_networks[0], features), embed=embed)
         network = getattr(policy, "q_net", None) or getattr(policy, "quantile_net", None)
-        return Agent(spaces, act, Critic(network, tensors) if network else None)
+        return Agent(spaces, act, Critic(network, tensors) if network else None, embed=embed)
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,10 @@ class AgentFile:
         return spaces.updated(**bounds, action_count=0) if bounds else spaces
 
     def __call__(self, spaces: Spaces, device: str) -> Agent:
+        with explained(f"cannot load the agent {self.path}"):
+            return self.snapshot(spaces)(spaces, device)
+
+    def snapshot(self, spaces: Spaces) -> AgentSnapshot:
         from stable_baselines3.common.save_util import load_from_zip_file
 
         with explained(f"cannot load the agent {self.path}"):
@@ -154,11 +167,11 @@ class AgentFile:
             refuse_unsupported(data["policy_class"])
             kwargs = {k: v for k, v in data["policy_kwargs"].items() if k != "sde_net_arch"}
             weights: Any = states["policy"]
-            seen, acted = _gym_spaces(spaces)
+            seen, acted = gym_spaces(spaces)
             return AgentSnapshot(
                 data["policy_class"],
                 kwargs | ({"use_sde": True} if data.get("use_sde") else {}),
                 {name: tensor.numpy() for name, tensor in weights.items()},
                 Normalisation.read(self.statistics) if self.statistics else None,
                 (data["observation_space"] or seen, acted),
-            )(spaces, device)
+            )

@@ -64,11 +64,14 @@ class Table:
             self.columns[name].sub_(mean).div_(scale)
         self._hidden = (-mean / scale)[len(mean) - history :]
 
-    def draw(self, count: int) -> dict[str, Tensor]:
+    def indices(self, count: int) -> Tensor:
         device = self._sizes.device
         task = torch.randint(len(self._sizes), (count,), device=device)
         offset = torch.randint(2**62, (count,), device=device) % self._sizes[task]
-        index = self._starts[task] + offset
+        return self._starts[task] + offset
+
+    def draw(self, count: int) -> dict[str, Tensor]:
+        index = self.indices(count)
         batch = {name: column.index_select(0, index) for name, column in self.columns.items()}
         if len(self._hidden):
             batch["inputs"][: int(count * HISTORY_DROPOUT), -len(self._hidden) :] = self._hidden
@@ -133,7 +136,7 @@ class TrainingRows:
             next_observations=batch["next_inputs"],
             terminals=batch["terminals"],
             intervals=torch.ones_like(rewards),
-            next_actions=actions,  # CQL reads neither this nor the next
+            next_actions=actions,  # no learner here reads this or the next
             returns_to_go=rewards,
             device=str(actions.device),
             anchor_inputs=anchor_inputs,

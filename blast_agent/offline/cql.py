@@ -8,18 +8,19 @@ import torch
 from d3rlpy.algos import CQLConfig, DiscreteCQLConfig
 from d3rlpy.algos.qlearning.torch.cql_impl import CQLImpl, DiscreteCQLImpl
 from d3rlpy.models.torch import build_squashed_gaussian_distribution
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from blast_agent.offline.batches import AnchoredBatch
-from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders
+from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, implementation
 from blast_agent.precision import hidden_dtype
 from blast_agent.settings import Recipe
 from blast_agent.spaces import Spaces
 from blast_agent.stacked_mlp import StackedMlp
 
-# d3rlpy's defaults for these suit runs a hundred times longer than the anchored recipe's.
-_ANCHORED = {"initial_temperature": 0.01, "critic_learning_rate": 1e-3, "tau": 0.05}
+# d3rlpy's defaults for these suit runs a hundred times longer than ours.
+SHORT_RUN_TAU = 0.05
+_SHORT_RUN = {"initial_temperature": 0.01, "critic_learning_rate": 1e-3, "tau": SHORT_RUN_TAU}
 _DISCRETE_TARGET_INTERVAL = 50
 _ROWS_PER_PASS = 2048
 
@@ -28,14 +29,6 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     anchor: float
     critics: StackedMlp
     squared: bool
-
-    @property
-    def actor(self) -> nn.Module:
-        return self._modules.policy  # type: ignore[no-any-return]
-
-    @property
-    def actor_optimizer(self) -> torch.optim.Optimizer:
-        return self.policy_optim  # type: ignore[no-any-return]
 
     def cloning_loss(self, outputs: Tensor, anchors: Tensor) -> Tensor:
         """Squared, it hedges where tasks conflict; unsquared, it follows each more closely."""
@@ -68,7 +61,7 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
     def _proposals(self, batch: AnchoredBatch) -> tuple[Tensor, Tensor]:
         """(N, 3K, A) actions from the policy now, next and at random, and their log densities."""
         draws = [
-            build_squashed_gaussian_distribution(self.actor(states)).sample_n_with_log_prob(
+            build_squashed_gaussian_distribution(self.policy(states)).sample_n_with_log_prob(
                 self._n_action_samples
             )
             for states in (batch.observations, batch.next_observations)
@@ -87,7 +80,7 @@ class AnchoredCQL(CQLImpl):  # type: ignore[misc]
             return losses
         # As in TD3+BC, dividing by the size of Q makes one anchor weight suit every reward scale.
         size = losses.actor_loss.detach().abs().clamp(min=1)
-        cloning = self.cloning_loss(self.actor(batch.anchor_inputs).mu, batch.anchors)
+        cloning = self.cloning_loss(self.policy(batch.anchor_inputs).mu, batch.anchors)
         return replace(losses, actor_loss=losses.actor_loss / size + self.anchor * cloning)
 
 
@@ -96,14 +89,6 @@ class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
 
     anchor: float
 
-    @property
-    def actor(self) -> nn.Module:
-        return self._modules.q_funcs[0]  # type: ignore[no-any-return]
-
-    @property
-    def actor_optimizer(self) -> torch.optim.Optimizer:
-        return self.q_function_optim  # type: ignore[no-any-return]
-
     def cloning_loss(self, outputs: Tensor, anchors: Tensor) -> Tensor:
         return cross_entropy(outputs, anchors)
 
@@ -111,8 +96,9 @@ class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
         losses = super().compute_loss(batch, q_tpn)
         if not self.anchor:
             return losses
-        values = self.actor(batch.observations).q_value
-        cloning = self.cloning_loss(self.actor(batch.anchor_inputs).q_value, batch.anchors)
+        network = self.q_function[0]
+        values = network(batch.observations).q_value
+        cloning = self.cloning_loss(network(batch.anchor_inputs).q_value, batch.anchors)
         size = values.detach().abs().mean().clamp(min=1)
         return replace(losses, loss=losses.loss / size + self.anchor * cloning)
 
@@ -139,13 +125,13 @@ def create_cql(
             critic_encoder_factory=MixedPrecisionEncoders(recipe.critic_hidden, dtype),
             actor_optim_factory=FusedAdam(),
             critic_optim_factory=FusedAdam(),
-            **_ANCHORED if recipe.anchor else {},
+            **_SHORT_RUN if recipe.anchor or recipe.algo == "plain-cql" else {},
         )
-    algorithm = config.create(device=f"{device.type}:{device.index or 0}")
-    algorithm.create_impl((input_size,), spaces.action_size)
     # d3rlpy names the class of its implementation inside a long constructor; ours only
     # overrides methods, so the finished object is adopted instead of being built a second way.
-    learner: AnchoredCQL | AnchoredDiscreteCQL = algorithm.impl
+    learner: AnchoredCQL | AnchoredDiscreteCQL = implementation(
+        config, input_size, spaces.action_size, device
+    )
     learner.__class__ = AnchoredDiscreteCQL if spaces.discrete else AnchoredCQL
     learner.anchor = recipe.anchor
     if not spaces.discrete:

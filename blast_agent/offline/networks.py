@@ -55,6 +55,13 @@ class FusedAdam(OptimizerFactory):  # type: ignore[misc]
         return torch.optim.Adam(parameters, lr=lr, fused=True)
 
 
+def implementation(config: Any, input_size: int, action_size: int, device: torch.device) -> Any:
+    """The object behind one of d3rlpy's algorithms, which takes mini-batches of tensors."""
+    algorithm = config.create(device=f"{device.type}:{device.index or 0}")
+    algorithm.create_impl((input_size,), action_size)
+    return algorithm.impl
+
+
 def annealed(optimizer: torch.optim.Optimizer, rate: float, total: int) -> Iterator[int]:
     """Counts updates from 1, while the learning rate falls from `rate` along a cosine."""
     for done in range(total):

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from blast_agent.errors import BlastError, unknown
+from blast_agent.offline.vision import see, vision_layers
 from blast_agent.settings import Context, Recipe
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Observations, Transitions, each
@@ -47,6 +48,7 @@ def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
     history = 2 * spaces.feature_size + spaces.action_size + 1
     actor = [max(history, spaces.feature_size + tasks), *recipe.actor_hidden, spaces.action_size]
     layers = [*pairwise(actor), *pairwise([history, *RECOGNISER_HIDDEN, tasks])]
+    layers += [(before, after) for _, before, after in vision_layers(spaces)]
     return sum(4 * (before + 1) * (after + 2) + 256 for before, after in layers)
 
 
@@ -95,33 +97,44 @@ class MemoryPolicy:
     def act_on(self, rows: Transitions) -> Array:
         """Actions in stored rows, believing in the task that it was told, if any."""
         state = np.zeros((len(rows), self.state_size), np.float32)
-        state[:, : self._history_size] = state_before(rows, self.spaces)
+        previous = see(self.arrays, self.spaces, rows.previous_observations)
+        seen = replace(rows, previous_observations=previous)
+        state[:, : self._history_size] = state_before(seen, self.spaces.seen)
         if self.context == "belief" and self.task in self.tasks:
             state[:, self._history_size + self.tasks.index(self.task)] = 1
         return np.asarray(self.step(rows.observations, state)[0])
 
     def believed(self, state: tuple[Array, ...]) -> dict[str, Array]:
         """The chance of each task in a state that `predict` returned, with `context="belief"`."""
-        return dict(zip(self.tasks, state[0][:, self._history_size :].T, strict=False))
+        chances = state[0][:, self._history_size :].T
+        return dict(zip(self.tasks, chances, strict=True)) if self.context == "belief" else {}
+
+    def _features(self, observations: Any, xp: Any) -> Any:
+        return self.spaces.seen.features(see(self.arrays, self.spaces, observations, xp), xp)
+
+    def _told_task(self, xp: Any) -> Any:
+        """One-hot, with `context="task"`."""
+        if self.context != "task":
+            return None
+        if self.task is None:
+            raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
+        return xp.asarray([name == self.task for name in self.tasks], dtype=xp.float32)
+
+    def _encoded(self, outputs: Any, xp: Any) -> Any:
+        if not self.spaces.discrete:
+            return xp.tanh(outputs)
+        return (outputs.argmax(1)[:, None] == xp.arange(outputs.shape[1])) * xp.ones_like(outputs)
 
     def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
         """Actions and the next state for a batch, on NumPy or torch."""
-        if self.context == "task" and self.task is None:
-            raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
-        features = self.spaces.features(observations, xp)
+        features, task = self._features(observations, xp), self._told_task(xp)
         history, belief = state[:, : self._history_size], state[:, self._history_size :]
-        task = None
-        if self.context == "task":
-            task = xp.asarray([name == self.task for name in self.tasks], dtype=xp.float32)
-        elif self.context == "belief":
+        if self.context == "belief":
             evidence = network_inputs("history", features, history, None, xp)
             logits = _perceptron(self.arrays, evidence, RECOGNISER)
             task = belief = updated_belief(belief, logits, xp)
-        x = _perceptron(self.arrays, network_inputs(self.context, features, history, task, xp))
-        if self.spaces.discrete:
-            encoded = (x.argmax(1)[:, None] == xp.arange(x.shape[1])) * xp.ones_like(x)
-        else:
-            encoded = xp.tanh(x)
+        inputs = network_inputs(self.context, features, history, task, xp)
+        encoded = self._encoded(_perceptron(self.arrays, inputs), xp)
         return self.spaces.decode_actions(encoded, xp), xp.concatenate(
             [remembered(features, encoded, xp), belief], axis=1
         )

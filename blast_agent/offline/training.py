@@ -1,7 +1,9 @@
-"""Training from scratch on independent rows: cloning first, then CQL. Runs only in workers."""
+"""Training a memory policy from scratch on the kept rows. Runs only in workers."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,10 +12,15 @@ from torch import Tensor, nn
 from blast_agent.errors import DivergedError
 from blast_agent.experience.agent import Agent, Critic
 from blast_agent.offline.batches import Lesson, TrainingRows
-from blast_agent.offline.cql import AnchoredCQL, create_cql
+from blast_agent.offline.cql import AnchoredCQL
+from blast_agent.offline.learners import create_learner
 from blast_agent.offline.networks import annealed, network_arrays
 from blast_agent.offline.policy import RECOGNISER, MemoryPolicy
 from blast_agent.offline.recognition import fit_recogniser
+from blast_agent.offline.transformer import TransformerPolicy
+from blast_agent.offline.transformer_training import Transformer
+from blast_agent.offline.vision import see
+from blast_agent.offline.vision_training import fit_vision, seen_rows
 from blast_agent.precision import available_device, hidden_dtype
 from blast_agent.settings import Recipe
 from blast_agent.spaces import Spaces
@@ -22,44 +29,90 @@ from blast_agent.transitions import Array, Observations
 
 CLONING_LEARNING_RATE = 3e-3
 RESTART_SHARE = 0.25
-RECOGNITION_SHARE = 0.3  # of the cloning updates
+FIRST_SHARE = 0.3  # of the cloning updates: for the convolutions, and for the recogniser
 
 Progress = Callable[[str, int, int], None]
 
 
-class Training:
+class Training(ABC):
     """Draws from torch's global generator, which the caller seeds."""
 
     def __init__(self, tasks: Mapping[str, Lesson], spaces: Spaces, recipe: Recipe):
-        self._device = device = available_device(recipe.device)
+        self._device = available_device(recipe.device)
         self._names, self._spaces, self._recipe = tuple(tasks), spaces, recipe
-        self._rows = TrainingRows(list(tasks.values()), spaces, recipe.context, device)
-        self._learner = create_cql(self._rows.input_size, spaces, recipe, device)
-        # The head after the hidden layers is the mean; a Gaussian's spread, after it, is left out.
-        self._layers = linears(self._learner.actor)[: len(recipe.actor_hidden) + 1]
-        self._dtype = hidden_dtype(recipe.precision, device)
+        self._lessons = list(tasks.values())
         self._cloning_updates = recipe.cloning_for(len(tasks))
-        self._recogniser: dict[str, Array] = {}
+        self._fixed: dict[str, Array] = {}  # the policy's arrays that are trained first, and once
+        if spaces.has_images:
+            rows = [lesson.rows for lesson in self._lessons]
+            self._fixed = fit_vision(rows, spaces, self._first_updates, self._device)
+            self._lessons = [
+                replace(lesson, rows=seen_rows(self._fixed, spaces, lesson.rows))
+                for lesson in self._lessons
+            ]
+
+    @property
+    def _first_updates(self) -> int:
+        return math.ceil(FIRST_SHARE * (self._cloning_updates or self._recipe.updates))
+
+    @abstractmethod
+    def checkpoints(self, progress: Progress) -> Iterator[MemoryPolicy]:
+        """Train, yielding the policy at the recipe's checkpoints and at the end."""
+
+    def _is_checkpoint(self, done: int, total: int) -> bool:
+        return done < total and done % (self._recipe.checkpoint_every or total) == 0
+
+    def _policy(self, kind: type[MemoryPolicy], arrays: dict[str, Array]) -> MemoryPolicy:
+        arrays |= self._fixed
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise DivergedError("training diverged: the policy's weights are not finite")
+        return kind(self._spaces, self._recipe.context, self._names, arrays)
+
+
+class TransformerTraining(Training):
+    def checkpoints(self, progress: Progress) -> Iterator[MemoryPolicy]:
+        rows, total = [lesson.rows for lesson in self._lessons], self._recipe.updates
+        transformer = Transformer(rows, self._spaces.seen, self._recipe, self._device)
+        for done in transformer.updates():
+            progress("transformer", done, total)
+            if done == total or self._is_checkpoint(done, total):
+                yield self._policy(TransformerPolicy, transformer.arrays())
+
+
+class ActorTraining(Training):
+    """Cloning first if the recipe is anchored, then its actor-critic or Q-learning."""
+
+    def __init__(self, tasks: Mapping[str, Lesson], spaces: Spaces, recipe: Recipe):
+        super().__init__(tasks, spaces, recipe)
+        device, spaces = self._device, spaces.seen
+        self._rows = TrainingRows(self._lessons, spaces, recipe.context, device)
+        self._learner = learner = create_learner(self._rows.input_size, spaces, recipe, device)
+        # Where actions are discrete, the Q-values are also the policy.
+        actor = learner.q_function[0] if spaces.discrete else learner.policy
+        self._optimizer = learner.q_function_optim if spaces.discrete else learner.policy_optim
+        # The head after the hidden layers is the mean; a Gaussian's spread, after it, is left out.
+        self._layers = linears(actor)[: len(recipe.actor_hidden) + 1]
+        self._dtype = hidden_dtype(recipe.precision, device)
         if recipe.context == "belief":
-            updates = math.ceil(RECOGNITION_SHARE * (self._cloning_updates or recipe.updates))
-            rows = [lesson.rows for lesson in tasks.values()]
-            self._recogniser = fit_recogniser(rows, spaces, updates, self._dtype, device)
+            rows = [lesson.rows for lesson in self._lessons]
+            arrays = fit_recogniser(rows, spaces, self._first_updates, self._dtype, device)
+            self._fixed |= {RECOGNISER + name: array for name, array in arrays.items()}
 
     def checkpoints(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
-        """Train for a `share` of the recipe, yielding the policy at its checkpoints and its end."""
         recipe = self._recipe
-        updates = math.ceil(recipe.updates * share) if recipe.algo == "cql" else 0
+        updates = 0 if recipe.algo == "bc" else math.ceil(recipe.updates * share)
         counts: Iterable[int] = range(1, updates + 1)
         if recipe.anchor:
             self._clone(math.ceil(self._cloning_updates * share), progress)
-            counts = annealed(self._learner.actor_optimizer, recipe.actor_learning_rate, updates)
+        if recipe.anchor or recipe.algo != "cql":
+            counts = annealed(self._optimizer, recipe.actor_learning_rate, updates)
         for done in counts:
             try:
                 self._learner.update(self._rows.batch(recipe.batch_size), done - 1)
             except ValueError as error:  # torch's distributions refuse NaN
-                raise DivergedError(f"CQL diverged at update {done}") from error
-            progress("CQL", done, updates)
-            if done < updates and done % (recipe.checkpoint_every or updates) == 0:
+                raise DivergedError(f"{recipe.algo.upper()} diverged at update {done}") from error
+            progress(recipe.algo.upper(), done, updates)
+            if self._is_checkpoint(done, updates):
                 yield self.policy()
         yield self.policy()
 
@@ -70,7 +123,7 @@ class Training:
         return list(self.checkpoints(progress, RESTART_SHARE))[-1]
 
     def _clone(self, total: int, progress: Progress) -> None:
-        optimizer = self._learner.actor_optimizer
+        optimizer = self._optimizer
         optimizer.state.clear()  # at each change of loss, the last one's moments mislead
         optimizer.zero_grad()
         network = StackedMlp([[layer] for layer in self._layers], 1, self._dtype)
@@ -85,10 +138,7 @@ class Training:
 
     def policy(self) -> MemoryPolicy:
         arrays = network_arrays(self._rows.mean, self._rows.scale, self._layers)
-        arrays |= {RECOGNISER + name: array for name, array in self._recogniser.items()}
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise DivergedError("training diverged: the policy's weights are not finite")
-        return MemoryPolicy(self._spaces, self._recipe.context, self._names, arrays)
+        return self._policy(MemoryPolicy, arrays)
 
     def agent(self) -> Agent:
         """The actor and the first critic, of a training without context."""
@@ -97,7 +147,9 @@ class Training:
         network = nn.Sequential(*(m for layer in hidden for m in (layer, nn.ReLU())), head)
 
         def inputs(observations: Observations) -> Tensor:
-            features = torch.as_tensor(self._spaces.features(observations), device=self._device)
+            seen = see(self._fixed, self._spaces, observations)
+            features = torch.as_tensor(self._spaces.seen.features(seen), device=self._device)
             return (features - self._rows.mean) / self._rows.scale
 
-        return Agent(self._spaces, lambda seen, _: policy.predict(seen)[0], Critic(network, inputs))
+        critic = Critic(network, inputs)
+        return Agent(self._spaces, lambda seen, _: policy.predict(seen)[0], critic, embed=inputs)

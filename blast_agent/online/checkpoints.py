@@ -19,6 +19,7 @@ from blast_agent.errors import StorageError
 from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.online.learners import learned_state, set_learned_state
 from blast_agent.pipeline.visit import Visit
+from blast_agent.spaces import laid_out
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Checkpoint
 from blast_agent.transitions import Array, each, flat_columns, nested_columns
@@ -54,7 +55,7 @@ def _refill(model: Any, visit: Visit) -> None:
     filled = len(columns["dones"])
 
     def copy(target: Array, source: Array) -> None:
-        target[:filled] = source.reshape(filled, *target.shape[1:])
+        target[:filled] = laid_out(source, target.shape[2:]).reshape(filled, *target.shape[1:])
 
     for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
         each(copy, getattr(buffer, name), columns[name])
@@ -90,7 +91,7 @@ class CheckpointingCallback(BlastCallback):
             return
         set_learned_state(model, self._saved["learned"])
         vars(model).update(self._saved["counters"])
-        model.env._reset_seeds()
+        model.env.unwrapped._reset_seeds()
         numpy_state, *states = json.loads(self._saved["generators"])
         np.random.set_state(numpy_state)
         torch.set_rng_state(self._saved["torch_generator"])

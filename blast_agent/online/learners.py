@@ -15,6 +15,7 @@ from torch import Tensor
 
 from blast_agent.envs.description import EnvFactory
 from blast_agent.envs.stream import Learner
+from blast_agent.online.ewc import penalise
 from blast_agent.online.fast_sac import FastSAC
 from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.settings import Settings
@@ -101,23 +102,28 @@ def learner_for(
         else partial(StreamSAC, precision=settings.precision)
     )
     model: OffPolicyAlgorithm = algorithm(
-        "MultiInputPolicy" if spaces.keyed else "MlpPolicy",
+        "MultiInputPolicy" if spaces.keyed else "CnnPolicy" if spaces.has_images else "MlpPolicy",
         env,
-        **config.model_dump(exclude={"start", "net_arch", "n_envs", "buffer_size"}),
+        **config.model_dump(exclude={"start", "ewc", "net_arch", "n_envs", "buffer_size"}),
         buffer_size=min(config.buffer_size, steps + config.n_envs * config.train_freq),
         policy_kwargs={"net_arch": list(config.net_arch)},
         seed=seed,
         device=settings.device,
     )
+    vars(model)["elastic"] = None
+    if config.ewc:
+        penalise(model, config.ewc)
     return model
 
 
 def learned_state(model: Any) -> dict[str, Any]:
-    """Networks, optimizers and SAC's entropy coefficient, as tensors."""
-    return {"parameters": model.get_parameters(), "entropy": getattr(model, "log_ent_coef", None)}
+    """Networks, optimizers, SAC's entropy coefficient and EWC's anchors, as tensors."""
+    entropy = getattr(model, "log_ent_coef", None)
+    return {"parameters": model.get_parameters(), "entropy": entropy, "elastic": model.elastic}
 
 
 def set_learned_state(model: Any, state: dict[str, Any]) -> None:
     model.set_parameters(state["parameters"])
+    model.elastic = state.get("elastic")
     if state["entropy"] is not None:
         model.log_ent_coef.data.copy_(state["entropy"].data)

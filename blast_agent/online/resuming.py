@@ -3,12 +3,14 @@
 from collections.abc import Set
 from typing import Any
 
+from blast_agent.envs.stream import Learner
 from blast_agent.errors import BlastError
 from blast_agent.online.checkpoints import read_checkpoint
 from blast_agent.pipeline.owner import Owner
-from blast_agent.settings import PAPER_HEURISTICS
+from blast_agent.settings import PAPER_HEURISTICS, Settings
 from blast_agent.spaces import Spaces
 
+_TABLES: dict[str, type[Learner | Settings]] = {"learner": Learner, "memory": Settings}
 _FORMAT_1_DEFAULTS = {"pool": 4, "trials": 8, "heuristics": list(PAPER_HEURISTICS)}
 
 
@@ -48,6 +50,11 @@ def finished_visits(owner: Owner, plan: dict[str, Any], chosen: Set[str], resume
     known = len(old["visits"])
     if "boundaries" not in old:
         old = _from_format_1(old, plan, chosen)
+    # A key that the folder's format lacks has the default, which is what its release did.
+    old |= {
+        key: kind().model_dump(mode="json", include=set(plan[key])) | old[key]
+        for key, kind in _TABLES.items()
+    }
     numbered = [c | {"visits": dict(enumerate(c["visits"][:known], 1))} for c in (old, plan)]
     if change := _difference(numbered[0], numbered[1], ""):
         raise BlastError(f"cannot resume with a changed stream: {change}")

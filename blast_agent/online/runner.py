@@ -12,6 +12,7 @@ from blast_agent.callbacks.watch import Step
 from blast_agent.envs.description import EnvFactory
 from blast_agent.envs.stream import Stream, StreamTask
 from blast_agent.envs.world import Schedule, World
+from blast_agent.experience.detection import refuse_images
 from blast_agent.memory import Memory
 from blast_agent.online.checkpoints import CheckpointingCallback
 from blast_agent.online.learners import LearnerLog, learned_state, learner_for
@@ -23,6 +24,7 @@ from blast_agent.pipeline.owner import owner_of
 from blast_agent.precision import available_device
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import resolve
+from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 from blast_agent.tuning.workers import Listener
 
@@ -54,10 +56,17 @@ def _common_spaces(visits: list[StreamTask]) -> Spaces:
 class _Run:
     """The visits that are left, each with a learner of its own."""
 
-    def __init__(self, stream: Stream, memory: Memory, options: dict[str, Any], listener: Listener):
+    def __init__(
+        self,
+        stream: Stream,
+        memory: Memory,
+        options: dict[str, Any],
+        settings: Settings,
+        listener: Listener,
+    ):
         self._stream, self._memory, self._options = stream, memory, options
         self._owner, self._listener = owner_of(memory.path), listener
-        self._settings, self._schedule = resolve(options)[0], Schedule(stream.visits())
+        self._settings, self._schedule = settings, Schedule(stream.visits())
         self.carried: dict[str, Any] | None = None
         self.saved: dict[str, Any] | None = None
         self._held: list[Step] = []
@@ -97,7 +106,7 @@ class _Run:
         model.set_logger(Logger(None, [LearnerLog(owner.dashboard, first_step)]))
         if number > 1 and not self.saved:
             here = task.description.updated(**self._schedule.physics_at(position)).make
-            begin(model, stream.learner.start, self.carried, self._memory, here, seed)
+            begin(model, stream.learner, self.carried, self._memory, here, seed)
         assert task.steps is not None
         eval_every = min(settings.eval_every, max(task.steps // _CURVE_POINTS, 100))
         blast = CheckpointingCallback(
@@ -128,7 +137,10 @@ def run_stream(stream: Stream, out: Path, listener: Listener, resume: bool = Fal
     settings, spaces = resolve(options)[0], _common_spaces(visits)
     available_device(settings.device)
     check_budget(settings, spaces)
-    run = _Run(stream, memory, options, listener)
+    settings.training.require_actions(spaces.discrete)
+    if stream.boundaries == "detect":
+        refuse_images(spaces)
+    run = _Run(stream, memory, options, settings, listener)
     plan = {
         "visits": [visit.model_dump(mode="json") for visit in visits],
         "boundaries": stream.boundaries,

@@ -10,17 +10,20 @@ import numpy as np
 import torch
 
 from blast_agent.envs.description import EnvFactory
-from blast_agent.evaluation.episodes import Policy, RandomPolicy, Watched, episode_returns
+from blast_agent.envs.stream import Learner
+from blast_agent.evaluation.episodes import Policy, RandomPolicy, returns_of
 from blast_agent.experience.probes import probed_observations, spread_of
 from blast_agent.memory import Memory
 from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.offline.warm_start import distil
+from blast_agent.online.ewc import anchor
 from blast_agent.online.learners import StreamSAC, learned_state, set_learned_state
 from blast_agent.pipeline.boundaries import record_event
 from blast_agent.pipeline.owner import owner_of
 from blast_agent.seeds import generator
+from blast_agent.spaces import laid_out
 from blast_agent.store.records import Returns, Start
-from blast_agent.transitions import Array, Observations, Transitions, rows_of
+from blast_agent.transitions import Array, Observations, Transitions, each, rows_of
 
 PROBE_EPISODES = 3
 _RANDOM_EPISODES = 10
@@ -59,12 +62,18 @@ class _Deterministic:
 def _rehearse(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
     """Stored rows join the empty replay buffer, where new ones soon outnumber them."""
     count = model.n_envs
+
+    def model_input(observations: Observations) -> Any:
+        return each(
+            lambda a, space: laid_out(a, space.shape), observations, model.observation_space
+        )
+
     chosen = rng.permutation(len(rows))[:_REHEARSED_ROWS]
     for index in chosen[: len(chosen) // count * count].reshape(-1, count):
         actions = rows.actions[index]
         model.replay_buffer.add(
-            rows_of(rows.observations, index),
-            rows_of(rows.next_observations, index),
+            model_input(rows_of(rows.observations, index)),
+            model_input(rows_of(rows.next_observations, index)),
             model.policy.scale_action(actions) if isinstance(model, StreamSAC) else actions,
             rows.rewards[index],
             rows.terminals[index],
@@ -75,41 +84,46 @@ def _rehearse(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
 def _inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
     rng = generator(seed, "inherit")
     # A history would show the displacement as a jolt, so such a policy teaches on the rows alone.
-    count = 0 if policy.context == "history" else _DISTILLED_STATES // len(rows)
-    around = probed_observations(
-        rows.observations, policy.spaces, spread_of(rows, policy.spaces), count
-    )
+    spread = () if policy.context == "history" else spread_of(rows, policy.spaces)
+    count = _DISTILLED_STATES // len(rows) if spread else 0
+    around = probed_observations(rows.observations, policy.spaces, spread, count)
     states = Transitions.concatenate([rows, *(replace(rows, observations=o) for o in around)])
     distil(model, policy, states, _DISTILLING_UPDATES, rng)
     _rehearse(model, rows, rng)
     if isinstance(model, StreamSAC) and model.log_ent_coef is not None:
-        spread: Any = model.actor.log_std
+        log_std: Any = model.actor.log_std
         with torch.no_grad():
-            spread.weight.zero_()
-            spread.bias.fill_(_LOG_STD)
+            log_std.weight.zero_()
+            log_std.bias.fill_(_LOG_STD)
             model.log_ent_coef.fill_(math.log(_TEMPERATURE * (np.abs(rows.rewards).mean() or 1)))
 
 
 def begin(
     model: Any,
-    mode: str,
+    config: Learner,
     carried: dict[str, Any] | None,
     memory: Memory,
     make_env: EnvFactory,
     seed: int,
 ) -> None:
     """`model` is new. `auto` plays each start briefly, and takes the best that beats chance."""
+    mode, owner = config.start, owner_of(memory.path)
     if mode == "carry" and carried:
         set_learned_state(model, carried)
+    if config.ewc:
+        owner.settle()
+        with owner.folder.read() as catalog:
+            last = catalog.latest_measurement("live_learner")
+            task = next((t for t in catalog.tasks if last and t.name == last.current_task), None)
+            anchor(model, catalog.pool(task or catalog.tasks[-1]), generator(seed, "ewc"))
     if mode in ("reset", "carry"):
         return
     policy, steps = memory.policy(), 0
 
     def probe(player: Policy, episodes: int = PROBE_EPISODES) -> Returns:
         nonlocal steps
-        counted = Watched(player)
-        returns = Returns.of(episode_returns(counted, make_env, episodes, seed))
-        steps += counted.steps
+        returns = returns_of(player, make_env, episodes, seed)
+        steps += returns.steps
         return returns
 
     told = policy.tasks if policy.context == "task" else [None]
@@ -126,13 +140,12 @@ def begin(
     if chosen != "carry":
         set_learned_state(model, fresh)
     if chosen == "memory":
-        task = believer.task
+        name = believer.task
         _inherit(
-            model, policy.for_task(task) if task else policy, memory.transitions(task or None), seed
+            model, policy.for_task(name) if name else policy, memory.transitions(name or None), seed
         )
     if chosen != "reset" and isinstance(model, StreamSAC):
         like = next((t for t in memory.tasks if t.name == believer.task), memory.tasks[-1])
         model.inherited = max(like.normalise(returns[chosen]) or 0, _LEAST_TRUST)
-    owner = owner_of(memory.path)
     start = {"step": owner.clock, "chosen": chosen, "returns": returns, "steps": steps}
     record_event(owner, Start.parse(start))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError, DamagedError, StorageError
-from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.evaluation.episodes import returns_of
 from blast_agent.experience.agent import AgentSource
 from blast_agent.pipeline.budget import check_budget, enforce_budget
 from blast_agent.pipeline.consolidation import Experience, consolidate
@@ -24,6 +24,7 @@ from blast_agent.store.records import Boundary, Measurement, Returns, Start, Tas
 def admit(owner: Owner, task: Task, spaces: Spaces, settings: Settings) -> None:
     """Refuse a task that does not fit the folder, before any work goes into it."""
     check_budget(settings, spaces)
+    settings.training.require_actions(spaces.discrete)
     if not owner.folder.exists():
         return
     with owner.folder.read() as catalog:
@@ -58,6 +59,8 @@ def absorb(owner: Owner, job: Experience, step: int | None = None) -> TaskRecord
                 catalog.set("settings", job.settings)
             record = TaskRecord(**done.record, pool=catalog.save_pool(done.pool))
             catalog.put_task(record, done.kept)
+            if done.archived_rows:
+                catalog.archive(name, step, done.archived_rows, done.archived_agent)
             catalog.set("spaces", job.spaces)
             if job.settings.budget:
                 catalog.set("budget", job.settings.budget)
@@ -108,7 +111,7 @@ def play_agent(
 ) -> dict[str, Returns]:
     agent = source(spaces, "cpu")
     return {
-        name: Returns.of(episode_returns(agent, make_env, episodes, derive(seed, name)))
+        name: returns_of(agent, make_env, episodes, derive(seed, name))
         for name, make_env in environments.items()
     }
 

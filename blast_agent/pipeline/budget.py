@@ -8,6 +8,7 @@ import numpy as np
 
 from blast_agent.errors import BlastError, DamagedError
 from blast_agent.evaluation.retention import normalised
+from blast_agent.experience.episodes import windows
 from blast_agent.offline.policy import policy_bytes
 from blast_agent.pipeline.consolidation import selection_rng
 from blast_agent.selection.pruners import select, tilted
@@ -15,7 +16,7 @@ from blast_agent.settings import Recipe, Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import TaskRecord
-from blast_agent.transitions import Array, rows_of
+from blast_agent.transitions import Array
 
 NEED_OF_FORGOTTEN = 5.0  # a task that is wholly forgotten, beside 1 for one that is retained
 _NEW_TASK_RETENTION = 0.9  # assumed until measured: rows given up do not come back
@@ -55,10 +56,10 @@ def _shrink(catalog: Catalog, task: TaskRecord, count: int) -> None:
     at_risk = np.setdiff1d(np.arange(len(pool)), kept) if len(safe) else kept
     stay, rng = safe, selection_rng(task.seed, task.name)
     if count > len(safe):
-        scores = rows_of(pool.scores, at_risk)
-        stay = np.union1d(
-            safe, at_risk[select(scores, catalog.weights, tilted, count - len(safe), rng)]
-        )
+        rows = pool[at_risk]
+        groups = windows(rows, task.window)
+        saved = select(rows.scores, catalog.weights, tilted, count - len(safe), rng, groups)
+        stay = np.union1d(safe, at_risk[saved])
     kept = np.flatnonzero(np.isin(stay, kept))
     changes = {"pool": catalog.save_pool(pool[stay]), "pool_rows": count, "rows_kept": len(kept)}
     catalog.put_task(task.model_copy(update=changes), kept)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from blast_agent.envs.description import EnvFactory
-from blast_agent.evaluation.episodes import Watched, episode_returns
+from blast_agent.evaluation.episodes import returns_of
 from blast_agent.evaluation.retention import forgetting_loss, imitation, normalised
+from blast_agent.experience.episodes import windows
 from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.pipeline.consolidation import selection_rng
 from blast_agent.seeds import derive, global_seed
@@ -32,7 +33,8 @@ class TaskRows:
         if weights is None or self.pruner is None:
             return self.kept
         rng = selection_rng(self.record.seed, self.record.name)
-        return select(self.pool.scores, weights, self.pruner, self.record.rows_kept, rng)
+        groups = windows(self.pool, self.record.window)
+        return select(self.pool.scores, weights, self.pruner, self.record.rows_kept, rng, groups)
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,7 @@ class Candidate:
 def play(
     policy: MemoryPolicy, task: str, make_env: EnvFactory, episodes: int, seed: int
 ) -> Returns:
-    player = Watched(policy.for_task(task))
-    return Returns.of(episode_returns(player, make_env, episodes, derive(seed, task)), player.steps)
+    return returns_of(policy.for_task(task), make_env, episodes, derive(seed, task))
 
 
 def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Candidate:
@@ -86,7 +87,7 @@ def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Cand
     shaken by a brief warm restart, and the best is kept.
     """
     from blast_agent.offline.batches import Lesson
-    from blast_agent.offline.training import Training
+    from blast_agent.offline.training import ActorTraining, TransformerTraining
 
     progress = report_progress if shown else lambda *_: None
     measurable = any(t.learned and t.name in problem.environments for t in problem.records)
@@ -109,13 +110,14 @@ def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Cand
             task.record.name: Lesson(task.pool[kept[task.record.name]], task.record.probe_spread)
             for task in problem.tasks
         }
-        training = Training(lessons, problem.spaces, problem.recipe)
+        kind = TransformerTraining if problem.recipe.algo == "dt" else ActorTraining
+        training = kind(lessons, problem.spaces, problem.recipe)
         policies = list(training.checkpoints(progress))
         if not measurable or (len(policies) == 1 and not problem.recipe.restarts):
             return Candidate(policies[-1], kept)
         for policy in reversed(policies):
             audition(policy)
         for _ in range(problem.recipe.restarts):
-            if min(losses.values()) > GOOD_ENOUGH_LOSS:
+            if isinstance(training, ActorTraining) and min(losses.values()) > GOOD_ENOUGH_LOSS:
                 audition(training.restart(progress))
     return Candidate(min(losses, key=losses.__getitem__), kept, steps)

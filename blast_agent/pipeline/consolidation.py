@@ -8,10 +8,13 @@ import numpy as np
 
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError, DivergedError, explained
-from blast_agent.evaluation.episodes import Policy, RandomPolicy, Watched, episode_returns
+from blast_agent.evaluation.episodes import Policy, RandomPolicy, Watched, returns_of
 from blast_agent.experience.agent import Agent, AgentSource
+from blast_agent.experience.episodes import best_episodes, sample, windows
 from blast_agent.experience.probes import probe, spread_of
 from blast_agent.experience.rollouts import roll_out
+from blast_agent.experience.sb3_agents import AgentFile, AgentSnapshot
+from blast_agent.experience.stored_agents import stored
 from blast_agent.seeds import derive, generator, global_seed
 from blast_agent.selection.methods import Methods
 from blast_agent.selection.pruners import select
@@ -19,10 +22,9 @@ from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import Returns, Task, TaskRecord
-from blast_agent.transitions import Array, Observations, Transitions, rows_of
+from blast_agent.transitions import Array, Observations, Transitions, flat_columns, rows_of
 from blast_agent.tuning.workers import report_progress
 
-BEST_EPISODES_SHARE = 0.2  # of a dataset's rows, when it comes without an agent
 VISITED_STATES = 2000
 _OPENING_STEPS = 50
 
@@ -47,17 +49,8 @@ class Consolidated:
     kept: Array
     record: dict[str, Any]  # a `TaskRecord`, but for the file that its pool has yet to get
     new_rows: int
-
-
-def best_episodes(rows: Transitions) -> tuple[Array, Returns | None]:
-    """A mask of the best whole episodes' rows, and their returns; every row if none is whole."""
-    whole = np.isfinite(rows.episode_returns)
-    if not whole.any():
-        return np.ones(len(rows), bool), None
-    cut = np.quantile(rows.episode_returns[whole], 1 - BEST_EPISODES_SHARE, method="lower")
-    best = rows.episode_returns >= cut
-    firsts = np.unique(rows.episodes[best], return_index=True)[1]
-    return best, Returns.of(rows.episode_returns[best][firsts].tolist())
+    archived_rows: Transitions | None = None
+    archived_agent: tuple[dict[str, Any], dict[str, Array]] | None = None
 
 
 def _fit_agent(
@@ -65,11 +58,11 @@ def _fit_agent(
 ) -> Agent:
     """CQL stands in for an agent that is not at hand, or for the Q-function that one lacks."""
     from blast_agent.offline.batches import Lesson
-    from blast_agent.offline.training import Training
+    from blast_agent.offline.training import ActorTraining
 
-    recipe = job.settings.training.model_copy(update={"context": "none", "algo": "cql"})
+    recipe = job.settings.for_stand_in
     with global_seed(derive(job.settings.seed, "fit", job.task.name)):
-        training = Training({job.task.name: Lesson(rows, spread, cloned)}, job.spaces, recipe)
+        training = ActorTraining({job.task.name: Lesson(rows, spread, cloned)}, job.spaces, recipe)
         list(training.checkpoints(report_progress))
     return training.agent()
 
@@ -108,7 +101,7 @@ def _measured(policy: Policy, job: Experience) -> Returns | None:
     if job.make_env is None:
         return None
     seed = derive(job.settings.seed, "reference", job.task.name)
-    return Returns.of(episode_returns(policy, job.make_env, job.settings.training.episodes, seed))
+    return returns_of(policy, job.make_env, job.settings.training.episodes, seed)
 
 
 def _visited(states: Observations, steps: Array, rng: np.random.Generator) -> Observations:
@@ -117,21 +110,24 @@ def _visited(states: Observations, steps: Array, rng: np.random.Generator) -> Ob
     return rows_of(states, rng.choice(len(steps), VISITED_STATES, p=weights / weights.sum()))  # type: ignore[no-any-return]
 
 
-def _sample(rows: Transitions, count: int, rng: np.random.Generator) -> Transitions:
-    return rows[np.sort(rng.permutation(len(rows))[:count])]
-
-
-def _without(rows: Transitions, known: Transitions, spaces: Spaces) -> Transitions:
+def _without(rows: Transitions, known: Transitions) -> Transitions:
     """A job that restarts from the same seed takes the same steps again."""
     if not (rows and known):
         return rows
 
     def keys(part: Transitions) -> Array:
-        seen = map(spaces.features, (part.observations, part.next_observations))
-        table = np.hstack([*seen, spaces.encode_actions(part.actions)])
+        step = {"from": part.observations, "by": part.actions, "to": part.next_observations}
+        arrays = [np.ascontiguousarray(array) for _, array in sorted(flat_columns(step).items())]
+        table = np.hstack([array.reshape(len(part), -1).view(np.uint8) for array in arrays])
         return table.view(f"V{table[0].nbytes}")[:, 0]
 
     return rows[~np.isin(keys(rows), keys(known))]
+
+
+def _for_archive(job: Experience) -> tuple[dict[str, Any], dict[str, Array]] | None:
+    agent = job.agent if job.settings.archive else None
+    agent = agent.snapshot(job.spaces) if isinstance(agent, AgentFile) else agent
+    return stored(agent) if isinstance(agent, AgentSnapshot) else None
 
 
 def selection_rng(seed: int, task: str) -> np.random.Generator:
@@ -145,6 +141,7 @@ def consolidate(
     """`earlier` is the task's current revision and pool, when `job` extends it."""
     settings, name = job.settings, job.task.name
     agent = job.agent(job.spaces, settings.device) if job.agent else None
+    archived_agent = _for_archive(job)
     rows = job.rows
     if agent and job.make_env and job.rollout_steps:
         seed = derive(settings.seed, "rollout", name, earlier[0].revision if earlier else 0)
@@ -158,8 +155,9 @@ def consolidate(
     size = settings.pool_size(seen)
     rng = generator(settings.seed, "pool", name, seen)
     share = min(round(size * (1 - len(rows) / seen)), len(old_pool))
-    new_rows = _without(_sample(rows, size - share, rng), old_pool, job.spaces)
-    old_rows = _sample(old_pool, size - len(new_rows), rng)
+    window = settings.rows_per_window
+    new_rows = _without(sample(rows, size - share, rng, window), old_pool)
+    old_rows = sample(old_pool, size - len(new_rows), rng, window)
     episodes_before = old.episodes_seen if old else 0
     new_rows = replace(new_rows, episodes=new_rows.episodes + episodes_before)
     pool = Transitions.concatenate([old_rows, new_rows])
@@ -169,10 +167,11 @@ def consolidate(
     player = None
     if agent:
         _labelled(pool[:1], agent)  # names a diverged agent before its episodes fail
-        player = Watched(agent, remember=True)
+        player = Watched(agent)
         best, local = None, _measured(player, job)
     else:
-        best, local = best_episodes(rows)
+        best, returns = best_episodes(rows)
+        local = Returns.of(returns) if returns else None
     if old and old.local_returns and local and old.local_returns.mean > local.mean:
         # The earlier agent is gone, but its labels are not: they stay, and teach a stand-in.
         spread, local, player = old.probe_spread, old.local_returns, None
@@ -184,8 +183,8 @@ def consolidate(
     else:
         agent, spread = agent or _fit_agent(rows, job, cloned=best), spread_of(pool, job.spaces)
         pool = _labelled(pool, agent, spread, settings.probes_for(keep) * any(spread))
-    if player and player.steps:
-        states, steps = player.seen()
+    if player and player.times:
+        states, steps = player.seen(), np.array(player.times)
     else:
         stand_in = pool[best_episodes(pool)[0]]
         states, steps = stand_in.observations, stand_in.steps
@@ -197,7 +196,7 @@ def consolidate(
     with global_seed(settings.seed):
         pool = _scored(pool, agent, job)
         rng = selection_rng(settings.seed, name)
-        kept = select(pool.scores, weights, job.methods.pruner, keep, rng)
+        kept = select(pool.scores, weights, job.methods.pruner, keep, rng, windows(pool, window))
 
     random = old.random_returns if old else None
     told = {
@@ -215,9 +214,12 @@ def consolidate(
         },
         "pruner": job.methods.pruner_name,
         "seed": settings.seed,
+        "window": window,
         "probe_spread": spread,
         "local_returns": local or (old.local_returns if old else None),
         "random_returns": random
         or _measured(RandomPolicy(job.spaces, generator(settings.seed, "random")), job),
     }
-    return Consolidated(pool, kept, record, len(rows))
+    return Consolidated(
+        pool, kept, record, len(rows), rows if settings.archive else None, archived_agent
+    )

@@ -49,7 +49,7 @@ def _spaces(owner: Owner, env: EnvSnapshot | None, dataset: Dataset | None, agen
     elif agent is not None:
         likely = Spaces.of(agent, likely.frame_stack)
     if spaces:
-        spaces.require(likely, "the agent")
+        spaces.in_sb3.require(likely.in_sb3, "the agent")
     return spaces or likely
 
 

@@ -7,6 +7,7 @@ from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError
 from blast_agent.evaluation.retention import PROMOTION_MARGIN, beats, normalised, regressions
 from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.offline.transformer import TransformerPolicy
 from blast_agent.pipeline.candidates import Candidate, Problem, TaskRows, play, train
 from blast_agent.pipeline.owner import Owner, log
 from blast_agent.reporting.summary import heuristic_names
@@ -30,7 +31,8 @@ class Retrained:
 
 def load_policy(catalog: Catalog, record: PolicyRecord) -> MemoryPolicy:
     arrays = catalog.load(record.file, f"policy {record.id}")
-    return MemoryPolicy(catalog.spaces, record.recipe.context, record.tasks, arrays, record.id)
+    kind = TransformerPolicy if record.recipe.algo == "dt" else MemoryPolicy
+    return kind(catalog.spaces, record.recipe.context, record.tasks, arrays, record.id)
 
 
 def read_problem(

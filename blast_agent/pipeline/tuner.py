@@ -172,7 +172,7 @@ class _Search:
         self._owner.listener(stage, done, int(total) if total < math.inf else done + under_way)
 
 
-def _plan(trials: float) -> tuple[int, float, float]:
+def share_out(trials: float) -> tuple[int, float, float]:
     """How many leaders reach the finals, and how many trials screening and finals get."""
     if trials == math.inf:
         return _MOST_LEADERS, trials, trials
@@ -180,6 +180,35 @@ def _plan(trials: float) -> tuple[int, float, float]:
     leaders = min(max(math.isqrt(share), 1), _MOST_LEADERS)
     finals = share - share % (leaders + 1)
     return leaders, trials - finals, finals
+
+
+def best_weights(
+    owner: Owner,
+    settings: Settings,
+    workers: Executor,
+    parallel: int,
+    trials: float,
+    deadline: float = math.inf,
+    in_all: bool = False,
+) -> Tuned:
+    """The winner of `trials` more trials, or with `in_all` of that many on these rows in all.
+
+    Either deadline, this one or the owner's, ends the search early, and so do new rows.
+    """
+    run = _Search(owner, settings, workers, parallel, deadline)
+    incumbent = run.incumbent
+    if reason := obstacle(run.problem):
+        return Tuned([], incumbent, False, reason)
+    trials -= len(run.before.current) * in_all
+    leaders, screening, finals = share_out(trials)
+    run.screen(screening)
+    contenders = run.finals(leaders, finals) if run.new and not run.outdated else []
+    steps = sum(record.steps for record in run.new)
+    if run.outdated or not run.new:
+        return Tuned(run.new, incumbent, False, "the search was cut short", steps)
+    winner = workers.run(search.winner, run.evidence, contenders, incumbent)
+    reason = "none is likely enough to beat the current λ" if winner == incumbent else ""
+    return Tuned(run.new, winner, winner != incumbent, reason, steps)
 
 
 def tune(
@@ -191,29 +220,13 @@ def tune(
     deadline: float = math.inf,
     in_all: bool = False,
 ) -> Tuned:
-    """Runs `trials` more trials, or with `in_all` until these rows have had that many.
-
-    Either deadline, this one or the owner's, ends the search early, and so do new rows.
-    """
-    run = _Search(owner, settings, workers, parallel, deadline)
-    incumbent = run.incumbent
-    if reason := obstacle(run.problem):
-        return Tuned([], incumbent, False, reason)
-    trials -= len(run.before.current) * in_all
-    leaders, screening, finals = _plan(trials)
-    run.screen(screening)
-    contenders = run.finals(leaders, finals) if run.new and not run.outdated else []
-    steps = sum(record.steps for record in run.new)
-    if run.outdated or not run.new:
-        return Tuned(run.new, incumbent, False, "the search was cut short", steps)
-    winner = workers.run(search.winner, run.evidence, contenders, incumbent)
-    if winner == incumbent:
-        return Tuned(
-            run.new, incumbent, False, "none is likely enough to beat the current λ", steps
-        )
-    outcome = retrain(owner, settings, weights=winner)
+    """A new λ from `best_weights` is adopted only if its policy wins promotion."""
+    found = best_weights(owner, settings, workers, parallel, trials, deadline, in_all)
+    if not found.adopted:
+        return found
+    outcome = retrain(owner, settings, weights=found.weights)
     with owner.folder.write() as catalog:
         catalog.spend(outcome.steps)
+        weights = catalog.weights.spelled_out(heuristic_names(catalog.tasks))
     reason = f"its policy was {'' if outcome.promoted else 'not '}promoted, as {outcome.reason}"
-    adopted = outcome.promoted
-    return Tuned(run.new, winner if adopted else incumbent, adopted, reason, steps + outcome.steps)
+    return Tuned(found.trials, weights, outcome.promoted, reason, found.steps + outcome.steps)

@@ -64,6 +64,10 @@ def write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> Non
 
     parts = policy.spaces.parts
 
+    def observations(arrays: Sequence[Any]) -> Any:
+        keyed = {part.key: array for part, array in zip(parts, arrays, strict=True)}
+        return keyed if policy.spaces.keyed else arrays[0]
+
     class Program(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
@@ -71,14 +75,12 @@ def write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> Non
                 self.register_buffer(name, torch.tensor(array))
 
         def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            *arrays, state = inputs
-            keyed = {part.key: array for part, array in zip(parts, arrays, strict=True)}
             on_torch = replace(policy, arrays=dict(self.named_buffers()))
-            return on_torch.step(keyed if policy.spaces.keyed else arrays[0], state, torch)
+            return on_torch.step(observations(inputs[:-1]), inputs[-1], torch)
 
     examples = [np.zeros((2, *part.shape), part.dtype) for part in parts]
     inputs = tuple(map(torch.from_numpy, [*examples, np.zeros((2, policy.state_size), "f4")]))
-    policy.spaces.decode_actions(np.zeros((1, policy.spaces.action_size)))  # caches before tracing
+    policy.predict(observations(examples))  # fills the spaces' caches before tracing
     batch = {0: torch.export.Dim("batch")}
     program = torch.export.export(
         Program().eval(), inputs, dynamic_shapes=((batch,) * len(inputs),)

@@ -87,6 +87,7 @@ def summarise(
             "pools": sum(catalog.size(task.pool) for task in tasks),
             "policies": sum(map(catalog.size, {policy.file for policy in catalog.policies})),
             "checkpoint": catalog.size(saved.file) if (saved := catalog.checkpoint) else 0,
+            "archive": sum(map(catalog.size, catalog.archive_files)),
             "logs": catalog.log_bytes,
         },
         "settings": catalog.settings.model_dump(mode="json"),

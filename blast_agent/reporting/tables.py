@@ -11,6 +11,7 @@ from rich.text import Text
 from blast_agent.reporting.summary import Summary
 
 _ROWS_SHOWN = 8
+_MEASURES = {"mean": "retention", "χ_T": "chi_T", "χ_j": "chi_j"}
 _POLICIES = {"memory_policy": "memory policy", "live_learner": "live learner"}
 
 
@@ -18,36 +19,46 @@ def _figure(value: float | None, digits: int = 2) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
+def raw_return(value: float | None, like: float | None = None) -> str:
+    """Whole, unless it or the return that it goes with is small."""
+    return _figure(value, 2 if abs(like or value or 0) < 10 else 0)
+
+
 def _cells(policy: Summary, task: str) -> list[str]:
     returns = policy["returns"].get(task)
     if returns is None:
         return ["unmeasured" if task in policy.get("stand_ins", ()) else "-", "-"]
-    return [f"{returns['mean']:.0f} ± {returns['deviation']:.0f}", _figure(returns["normalised"])]
+    spread = raw_return(returns["deviation"], returns["mean"])
+    return [f"{raw_return(returns['mean'])} ± {spread}", _figure(returns["normalised"])]
 
 
-def _blank_table() -> Table:
+def blank_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
 
 
-def _table(summary: Summary) -> Table:
+def task_rows(summary: Summary) -> list[list[str]]:
+    """A header, a row for each task, and then the policies' measures over all tasks."""
     policies = {label: summary[key] for key, label in _POLICIES.items() if summary[key]}
-    table = _blank_table()
-    table.add_column("task", overflow="fold")
-    headers = ["rows\nseen", "rows\nkept", "reference\nreturn"]
-    for label in policies:
-        headers += [f"{label}\nreturn", "\nnorm."]
-    for header in headers:
-        table.add_column(header, justify="right", no_wrap=True)
+    rows = [["task", "rows\nseen", "rows\nkept", "reference\nreturn"]]
+    rows[0] += [header for label in policies for header in (f"{label}\nreturn", "\nnorm.")]
     for task in summary["tasks"]:
-        cells = [f"{task['rows_seen']:,}", f"{task['rows_kept']:,}", _figure(task["reference"], 0)]
-        for policy in policies.values():
-            cells += _cells(policy, task["name"])
-        table.add_row(Text(task["name"]), *cells)
-    for label, key in (
-        [("mean", "retention"), ("χ_T", "chi_T"), ("χ_j", "chi_j")] if policies else []
-    ):
+        counts = [f"{task['rows_seen']:,}", f"{task['rows_kept']:,}"]
+        cells = [cell for policy in policies.values() for cell in _cells(policy, task["name"])]
+        rows.append([task["name"], *counts, raw_return(task["reference"]), *cells])
+    for label, key in _MEASURES.items() if policies else ():
         figures = [cell for policy in policies.values() for cell in ("", _figure(policy[key]))]
-        table.add_row(label, "", "", "", *figures, style="bold" if key == "retention" else "dim")
+        rows.append([label, "", "", "", *figures])
+    return rows
+
+
+def _table(summary: Summary) -> Table:
+    table, (headers, *rows) = blank_table(), task_rows(summary)
+    table.add_column(headers[0], overflow="fold")
+    for header in headers[1:]:
+        table.add_column(header, justify="right", no_wrap=True)
+    styles = [""] * len(summary["tasks"]) + ["bold", "dim", "dim"]
+    for row, style in zip(rows, styles, strict=False):
+        table.add_row(*map(Text, row), style=style)
     return table
 
 
@@ -55,52 +66,58 @@ def _weights(weights: dict[str, Any], tilt: float) -> str:
     return f"λ {', '.join(f'{n} {share:.2f}' for n, share in weights.items())}; tilt {tilt:.1f}"
 
 
-def _notes(summary: Summary) -> list[str]:
-    notes = []
+def notes(summary: Summary) -> list[str]:
+    lines = []
     for task in summary["tasks"]:
         if task["learned"] is False:
-            notes.append(
+            lines.append(
                 f"{task['name']} was never learned: its reference is no better than a random "
                 "policy's return, so it has no normalised return."
             )
         elif task["learned"] is None:
-            notes.append(
+            lines.append(
                 f"{task['name']} has no normalised return: nothing measured its reference."
             )
+    for key, label in _POLICIES.items():
+        returns = summary[key]["returns"].items() if summary[key] else ()
+        if rates := [f"{n} {r['success']:.0%}" for n, r in returns if r["success"] is not None]:
+            lines.append(f"Success of the {label}: {', '.join(rates)}.")
     policy, size = summary["memory_policy"], summary["bytes"]
     if policy is None:
-        notes.append("There is no memory policy yet; `blast-agent retrain` makes one.")
+        lines.append("There is no memory policy yet; `blast-agent retrain` makes one.")
     elif policy["stale"]:
-        notes.append(f"Policy {policy['id']} is stale: it predates some of these rows.")
+        lines.append(f"Policy {policy['id']} is stale: it predates some of these rows.")
     else:
-        notes.append(f"Policy {policy['id']} covers every task.")
+        lines.append(f"Policy {policy['id']} covers every task.")
     for name, share in policy["stand_ins"].items() if policy else ():
-        notes.append(
+        lines.append(
             f"Retention of {name} is unmeasured. Offline stand-in: the policy explains "
             f"{share:.0%} of the variance of its local policy's actions."
         )
     for boundary in summary["boundaries"][-_ROWS_SHOWN:]:
-        notes.append(
+        lines.append(
             "A change at about step {began:,} was noticed at {noticed:,}.".format(**boundary)
         )
     if summary["weights"]:
-        notes.append(_weights(summary["weights"], summary["tilt"]))
+        lines.append(_weights(summary["weights"], summary["tilt"]))
     if summary["tuning_steps"]:
-        notes.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
+        lines.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
     sizes = {name: decimal(count) for name, count in size.items()}
-    notes.append("On disk: {pools} of pools, {policies} of policies.".format(**sizes))
+    lines.append("On disk: {pools} of pools, {policies} of policies.".format(**sizes))
+    if size["archive"]:
+        lines.append(f"The archive of whole buffers and agents takes {sizes['archive']} more.")
     if budget := summary["budget"]:
         limit = decimal(budget["bytes"]) if "bytes" in budget else f"{budget['rows']:,} rows"
-        notes.append(
+        lines.append(
             f"The budget of {limit} leaves out {sizes['logs']} of logs "
             f"and {sizes['checkpoint']} of checkpoint."
         )
-    return notes
+    return lines
 
 
 def _trials(summary: Summary) -> Table:
     names, trials = list(summary["weights"]), summary["trials"]
-    table = _blank_table()
+    table = blank_table()
     for header in ("trial", "χ_T", *names, "tilt"):
         table.add_column(Text(header), justify="right")
     for number, trial in list(enumerate(trials, 1))[-_ROWS_SHOWN:]:
@@ -114,11 +131,11 @@ def render(summary: Summary) -> RenderableType:
     if not summary["tasks"]:
         return Text("No task has reached its boundary yet.")
     trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
-    return Group(_table(summary), "", *trials, *map(Text, _notes(summary)))
+    return Group(_table(summary), "", *trials, *map(Text, notes(summary)))
 
 
 def render_posterior(posterior: Summary, samples: list[Summary]) -> RenderableType:
-    table = _blank_table()
+    table = blank_table()
     table.add_column("")
     for header in ("mean", "5%", "95%"):
         table.add_column(header, justify="right")

@@ -10,7 +10,7 @@ from typing import Any
 
 from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError, explained
-from blast_agent.evaluation.episodes import episode_returns
+from blast_agent.evaluation.episodes import play_episodes
 from blast_agent.offline.policy import MemoryPolicy
 
 
@@ -52,4 +52,4 @@ def record(policy: MemoryPolicy, make_env: EnvFactory, path: Path, seed: int) ->
         path.parent.mkdir(parents=True, exist_ok=True)
         fps = env.metadata.get("render_fps", 30)
         with imageio.get_writer(path, fps=fps, macro_block_size=2) as film:
-            episode_returns(policy, lambda: Filmed(env), 1, seed)
+            play_episodes(policy, lambda: Filmed(env), 1, seed)

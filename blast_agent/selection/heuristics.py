@@ -85,7 +85,7 @@ def coverage(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array
     Neighbours are counted among a bounded sample, which keeps the cost linear in the rows, and
     on the leading principal components, beyond which a k-d tree is no better than brute force.
     """
-    states = agent.spaces.features(rows.observations)
+    states = agent.features(rows.observations)
     spread = states.std(axis=0)
     states = (states - states.mean(axis=0)) / np.where(spread > 0, spread, 1)
     sample = rng.permutation(len(states))[:COVERAGE_LANDMARKS]
@@ -104,7 +104,7 @@ def closeness(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Arra
     import torch
 
     assert agent.visited is not None
-    visited, states = map(agent.spaces.features, (agent.visited, rows.observations))
+    visited, states = map(agent.features, (agent.visited, rows.observations))
     spread = visited.std(0) + 1e-3 * states.std(0)
     centre, scale = visited.mean(0), np.where(spread > 0, spread, 1)
     voters, points = (torch.from_numpy((x - centre) / scale) for x in (visited, states))

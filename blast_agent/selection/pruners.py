@@ -1,6 +1,8 @@
 """Pruners. Each is `prune(scores, keep, rng) -> indices` of the rows that stay."""
 
+import math
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 
 import numpy as np
 
@@ -47,8 +49,21 @@ def select(
     pruner: Pruner,
     keep: int,
     rng: np.random.Generator,
+    groups: Array | None = None,
 ) -> Array:
-    """Sorted indices of the `keep` rows that `pruner` keeps under λ."""
+    """Sorted indices of the `keep` rows that `pruner` keeps under λ.
+
+    The rows of a group stay or go together, by their mean scores; only the last may be cut short.
+    """
+    if groups is not None:
+        sizes = np.bincount(groups)
+        means = {name: np.bincount(groups, score) / sizes for name, score in scores.items()}
+        chosen, kept = np.zeros(0, int), np.zeros(0, int)
+        while len(kept) < keep:  # the ends of episodes make some groups small
+            count = len(chosen) + math.ceil((keep - len(kept)) / sizes.max())
+            chosen = select(means, weights, pruner, count, deepcopy(rng))
+            kept = np.flatnonzero(np.isin(groups, chosen))
+        return kept[:keep]
     # Ranks have no plateaus for the gradient pruner to find.
     combined = weights.combine(scores, min_max if pruner is gradient else ranks)
     tilt = weights.tilt_over(list(scores)) if pruner is tilted else 1

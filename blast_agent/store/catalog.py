@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from blast_agent.settings import Budget, Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import (
+    Archived,
     Boundary,
     Checkpoint,
     Measurement,
@@ -28,7 +29,7 @@ from blast_agent.store.records import (
 )
 from blast_agent.transitions import Array, Transitions, flat_columns, nested_columns, no_probes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CATALOG = "catalog.sqlite"
 
 _TABLES = (
@@ -44,7 +45,7 @@ _TABLE_OF: dict[type[Schema], str] = {
     TrialRecord: "trials",
     Measurement: "measurements",
 }
-_EVENTS: dict[type[Schema], str] = {Boundary: "boundaries", Start: "starts"}
+_EVENTS: dict[type[Schema], str] = {Boundary: "boundaries", Start: "starts", Archived: "archive"}
 R = TypeVar("R", bound=Schema)
 
 
@@ -154,12 +155,35 @@ class Catalog:
         saved = self.get("checkpoint")
         return Checkpoint.model_validate(saved) if saved else None
 
-    def note(self, event: Boundary | Start) -> None:
+    def note(self, event: Boundary | Start | Archived) -> None:
         key = _EVENTS[type(event)]
         self.set(key, [*self.get(key, []), event.model_dump()])
 
     def events(self, kind: type[R]) -> list[R]:
         return [kind.model_validate(event) for event in self.get(_EVENTS[kind], [])]
+
+    def archive(
+        self,
+        task: str,
+        step: int,
+        rows: Transitions,
+        agent: tuple[dict[str, Any], Mapping[str, Array]] | None,
+    ) -> None:
+        entry = Archived(task=task, step=step, rows=self.save_pool(rows))
+        self.note(
+            entry.updated(description=agent[0], agent=self.save(agent[1])) if agent else entry
+        )
+
+    def archived_rows(self, entry: Archived) -> Transitions:
+        return Transitions(
+            **nested_columns(self.load(entry.rows, f"the archive of {entry.task!r}"))
+        )
+
+    @property
+    def archive_files(self) -> Set[str]:
+        return {
+            file for entry in self.events(Archived) for file in (entry.rows, entry.agent) if file
+        }
 
     @property
     def budget(self) -> Budget | None:

@@ -62,6 +62,7 @@ class RunFolder:
         with self.write() as catalog:  # so that no file is between its writing and its naming
             named = {t.pool for t in catalog.tasks} | {p.file for p in catalog.policies}
             named |= {checkpoint.file} if (checkpoint := catalog.checkpoint) else set()
+            named |= catalog.archive_files
             for file in catalog.arrays.glob("*"):
                 if file.stem not in named and _OUR_FILE.fullmatch(file.name):
                     file.unlink()

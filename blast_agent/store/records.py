@@ -21,11 +21,18 @@ class Returns(Schema):
     deviation: float
     episodes: Annotated[int, Field(ge=1)]
     steps: int = 0  # of the simulator, where they were counted
+    success: float | None = None  # the share of episodes, where the environment tells
 
     @classmethod
-    def of(cls, returns: Sequence[float], steps: int = 0) -> Self:
+    def of(cls, returns: Sequence[float], steps: int = 0, success: float | None = None) -> Self:
         deviation = stdev(returns) if len(returns) > 1 else 0.0
-        return cls(mean=fmean(returns), deviation=deviation, episodes=len(returns), steps=steps)
+        return cls(
+            mean=fmean(returns),
+            deviation=deviation,
+            episodes=len(returns),
+            steps=steps,
+            success=success,
+        )
 
     @property
     def standard_error(self) -> float:
@@ -53,6 +60,7 @@ class TaskRecord(Task):
     pruner: TaskName
     seed: int
     frozen: bool = False
+    window: int = 1  # consecutive rows that are kept or dropped together
     probe_spread: tuple[float, ...] = ()
     local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
     random_returns: Returns | None = None
@@ -113,6 +121,16 @@ class Checkpoint(Schema):
     visit: int
     steps: int  # into that visit
     file: Checksum
+
+
+class Archived(Schema):
+    """All that one consolidation was given."""
+
+    task: TaskName
+    step: int
+    rows: Checksum
+    agent: Checksum | None = None
+    description: dict[str, JsonValue] | None = None  # of the agent
 
 
 class Boundary(Schema):

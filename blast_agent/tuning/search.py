@@ -20,7 +20,7 @@ MAX_TILT = 100.0
 PRIOR_DEVIATION = 2.0  # wide enough for one heuristic to dominate in a fair share of draws
 KAPPA = 1.96  # the paper's √β_t
 CONFIDENCE = 0.9  # that a winner is better than the incumbent, and not only luckier
-_OPENING_PULL = 15.0
+OPENING_PULL = 15.0
 _TRIALS_FITTED = 300  # the latest; fitting is cubic in their number
 _CANDIDATES = 500
 
@@ -106,7 +106,7 @@ class Surrogate:
 
 def opening(names: Sequence[str], incumbent: Weights) -> list[Weights]:
     """The incumbent, uniform sampling and each heuristic alone, which the prior seldom draws."""
-    alone = np.eye(len(names)) * np.log1p(_OPENING_PULL) / np.log1p(MAX_TILT)
+    alone = np.eye(len(names)) * np.log1p(OPENING_PULL) / np.log1p(MAX_TILT)
     others = [to_weights(point, names) for point in (np.zeros(len(names)), *alone)]
     return [incumbent.spelled_out(names), *others[not incumbent.tilt :]]
 
