@@ -1,5 +1,6 @@
 """The memory policy: a small network in NumPy, with SB3's `predict`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,11 +14,13 @@ from blast_agent.settings import Context, Recipe
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Observations, Transitions, each
 
-RECOGNISER = "recogniser_"  # begins the names of its arrays
+RECOGNISER, PREDICTOR = "recogniser_", "predictor_"  # begin the names of their arrays
 RECOGNISER_HIDDEN = (128, 128)
 # One odd step can say only so much against a task, and none is ever ruled out for good.
-_LEAST_CHANCE = 0.02
-_LEAST_BELIEF = 1e-6
+_MOST_EVIDENCE = math.log(50)
+_LEAST_BELIEF = 1e-30
+# The recogniser goes by gait as much as by physics, and would bear out the policy's mistakes.
+_RECOGNISER_WEIGHT = 0.3
 
 
 def remembered(features: Any, encoded_actions: Any, xp: Any = np) -> Any:
@@ -48,6 +51,7 @@ def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
     history = 2 * spaces.feature_size + spaces.action_size + 1
     actor = [max(history, spaces.feature_size + tasks), *recipe.actor_hidden, spaces.action_size]
     layers = [*pairwise(actor), *pairwise([history, *RECOGNISER_HIDDEN, tasks])]
+    layers += pairwise([history, *RECOGNISER_HIDDEN, (tasks + 1) * spaces.feature_size])
     layers += [(before, after) for _, before, after in vision_layers(spaces)]
     return sum(4 * (before + 1) * (after + 2) + 256 for before, after in layers)
 
@@ -61,10 +65,35 @@ def _perceptron(arrays: Mapping[str, Any], inputs: Any, prefix: str = "") -> Any
     return x
 
 
-def updated_belief(belief: Any, logits: Any, xp: Any = np) -> Any:
+def log_likelihoods(predicted: Any, change: Any, xp: Any = np) -> Any:
+    """(N, tasks), by Student's t. `predicted` is the log of its scale, then each task's mean."""
+    size = change.shape[1]
+    means = predicted[:, size:].reshape(-1, predicted.shape[1] // size - 1, size)
+    log_scale = predicted[:, None, :size].clip(-6, 2)
+    errors = (change[:, None] - means) / xp.exp(log_scale)
+    return (-2 * xp.log1p(errors * errors / 3) - log_scale).sum(2)
+
+
+def _bounded(logits: Any, xp: Any) -> Any:
+    return (logits - xp.amax(logits, 1)[:, None]).clip(min=-_MOST_EVIDENCE)
+
+
+def _evidence(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -> Any:
+    """(N, tasks) log-odds: whose the last step looks like, and whose physics foretold it."""
+    inputs = network_inputs("history", features, history, None, xp)
+    looks = _bounded(_perceptron(arrays, inputs, RECOGNISER), xp)
+    if f"{PREDICTOR}mean" not in arrays:
+        return looks
+    size, stepped = features.shape[1], history[:, -1:]
+    change = inputs[:, size : 2 * size] / arrays[f"{PREDICTOR}unit"]
+    predicted = _perceptron(arrays, history[:, :-1], PREDICTOR)
+    foretold = _bounded(log_likelihoods(predicted, change, xp), xp)
+    return looks + stepped * (foretold - (1 - _RECOGNISER_WEIGHT) * looks)
+
+
+def updated_belief(belief: Any, evidence: Any, xp: Any = np) -> Any:
     """Bayes' rule over tasks. A belief of all zeros, as at an episode's start, is uniform."""
-    chances = xp.exp(logits - xp.amax(logits, 1)[:, None]).clip(min=_LEAST_CHANCE)
-    joint = (belief + _LEAST_BELIEF) * chances
+    joint = (belief + _LEAST_BELIEF) * xp.exp(evidence)
     return joint / joint.sum(1)[:, None]
 
 
@@ -130,9 +159,8 @@ class MemoryPolicy:
         features, task = self._features(observations, xp), self._told_task(xp)
         history, belief = state[:, : self._history_size], state[:, self._history_size :]
         if self.context == "belief":
-            evidence = network_inputs("history", features, history, None, xp)
-            logits = _perceptron(self.arrays, evidence, RECOGNISER)
-            task = belief = updated_belief(belief, logits, xp)
+            evidence = _evidence(self.arrays, features, history, xp)
+            task = belief = updated_belief(belief, evidence, xp)
         inputs = network_inputs(self.context, features, history, task, xp)
         encoded = self._encoded(_perceptron(self.arrays, inputs), xp)
         return self.spaces.decode_actions(encoded, xp), xp.concatenate(

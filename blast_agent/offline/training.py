@@ -15,8 +15,8 @@ from blast_agent.offline.batches import Lesson, TrainingRows
 from blast_agent.offline.cql import AnchoredCQL
 from blast_agent.offline.learners import create_learner
 from blast_agent.offline.networks import annealed, network_arrays
-from blast_agent.offline.policy import RECOGNISER, MemoryPolicy
-from blast_agent.offline.recognition import fit_recogniser
+from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.offline.recognition import fit_recognition
 from blast_agent.offline.transformer import TransformerPolicy
 from blast_agent.offline.transformer_training import Transformer
 from blast_agent.offline.vision import see
@@ -29,7 +29,7 @@ from blast_agent.transitions import Array, Observations
 
 CLONING_LEARNING_RATE = 3e-3
 RESTART_SHARE = 0.25
-FIRST_SHARE = 0.3  # of the cloning updates: for the convolutions, and for the recogniser
+FIRST_SHARE = 0.3  # of the cloning updates: for the convolutions, and for the belief
 
 Progress = Callable[[str, int, int], None]
 
@@ -95,8 +95,7 @@ class ActorTraining(Training):
         self._dtype = hidden_dtype(recipe.precision, device)
         if recipe.context == "belief":
             rows = [lesson.rows for lesson in self._lessons]
-            arrays = fit_recogniser(rows, spaces, self._first_updates, self._dtype, device)
-            self._fixed |= {RECOGNISER + name: array for name, array in arrays.items()}
+            self._fixed |= fit_recognition(rows, spaces, self._first_updates, self._dtype, device)
 
     def checkpoints(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
         recipe = self._recipe

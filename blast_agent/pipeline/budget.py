@@ -20,11 +20,12 @@ from blast_agent.transitions import Array
 
 NEED_OF_FORGOTTEN = 5.0  # a task that is wholly forgotten, beside 1 for one that is retained
 _NEW_TASK_RETENTION = 0.9  # assumed until measured: rows given up do not come back
+_LEAST_ROW_BYTES = 60_000
 _HEADER_BYTES = 4096  # more than that of a pool's file
 
 
 def check_budget(settings: Settings, spaces: Spaces) -> None:
-    least = 1.25 * policy_bytes(spaces, settings.training, 1)
+    least = policy_bytes(spaces, settings.training, 1) + _LEAST_ROW_BYTES
     if settings.budget and (settings.budget.bytes or math.inf) < least:
         raise BlastError(
             f"a budget of {settings.budget} leaves too little beside the memory policy, which "

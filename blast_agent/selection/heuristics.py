@@ -99,12 +99,16 @@ def closeness(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Arra
     """How much of the local policy's own state distribution a row stands in for.
 
     Each visited state votes for its nearest rows, with weights that fall by rank. Counting ranks
-    rather than distances gives a say to states that the buffer hardly holds.
+    rather than distances gives a say to states that the buffer hardly holds. A row that repeats
+    another's state, as most do in a grid world, teaches the policy nothing and comes last.
     """
     import torch
 
     assert agent.visited is not None
     visited, states = map(agent.features, (agent.visited, rows.observations))
+    whole_rows = np.ascontiguousarray(states).view(f"V{states[0].nbytes}")
+    distinct = np.sort(np.unique(whole_rows, return_index=True)[1])
+    states = states[distinct]
     spread = visited.std(0) + 1e-3 * states.std(0)
     centre, scale = visited.mean(0), np.where(spread > 0, spread, 1)
     voters, points = (torch.from_numpy((x - centre) / scale) for x in (visited, states))
@@ -116,7 +120,9 @@ def closeness(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Arra
         chosen = distances.topk(neighbours, largest=False).indices.numpy()
         np.add.at(votes, chosen.ravel(), np.tile(weights, len(some)))
         nearest = torch.minimum(nearest, distances.amin(0))
-    return np.where(votes > 0, votes, -nearest.numpy())
+    scores = np.full(len(rows), -2 * float(nearest.max()) - 1)
+    scores[distinct] = np.where(votes > 0, votes, -nearest.numpy())
+    return scores
 
 
 HEURISTICS: dict[str, Heuristic] = {
