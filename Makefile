@@ -5,7 +5,7 @@ READY := .venv/.ready
 #   make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
 
-.PHONY: setup demo test lint type bench
+.PHONY: setup demo test lint type bench metaworld homegrid
 
 setup: $(READY)
 
@@ -38,3 +38,10 @@ type: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python scripts/bench.py $(ARGS)
+
+# Each pins an old MuJoCo or Gym, so it gets an environment of its own, where its tests then run.
+metaworld homegrid:
+	$(PYTHON) -m venv .venv-$@
+	.venv-$@/bin/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch==2.13.0
+	.venv-$@/bin/pip install --quiet --editable '.[$@]' hypothesis pytest
+	.venv-$@/bin/pytest tests/test_suites.py -k 'not lunar'

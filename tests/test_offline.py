@@ -3,10 +3,13 @@
 import copy
 
 import numpy as np
+import onnxruntime
 import pytest
-from support import expert_data, make_slider
+from support import TINY, expert_data, make_slider
 
+from blast_agent import BlastError, Memory
 from blast_agent.experience.arrays import to_transitions
+from blast_agent.offline.policy import remembered
 from blast_agent.pipeline.owner import owner_of
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
@@ -64,3 +67,87 @@ def test_plain_cql_learns_without_an_anchor(in_worker):
         checkpoints, (below_goal, above_goal) = in_worker(plain_cql_actions, discrete)
         assert checkpoints == 3
         assert below_goal > 1.2 > 0.8 > above_goal  # 1 is no push
+
+
+@pytest.mark.parametrize("algo", ["plain-cql", "iql", "td3+bc", "dt"])
+def test_each_learner_retains_a_task_from_its_logged_actions(tmp_path, algo):
+    with Memory(tmp_path / "run") as memory:
+        memory.add(expert_data(), name="a", env=make_slider, prune=0.5, window=10, **TINY)
+        outcome = memory.retrain(algo=algo, updates=500, episodes=20)
+        assert memory.status()["memory_policy"]["retention"] > 0.7
+        seen = ROWS.observations[:9]
+        stored, (state,) = Memory(memory.path).policy().predict(seen)
+        assert stored == pytest.approx(outcome.policy.predict(seen)[0])
+        if algo == "dt":
+            memory.export(tmp_path / "out", ["onnx"])
+            session = onnxruntime.InferenceSession(tmp_path / "out/policy.onnx")
+            exported = session.run(None, {"observation": seen, "state": state})[0]
+            assert exported == pytest.approx(outcome.policy.predict(seen, (state,))[0], abs=1e-4)
+
+
+def transformer_error():
+    """Over an episode longer than its window, against d3rlpy's network on the same steps."""
+    import torch
+
+    from blast_agent.offline.transformer import TransformerPolicy
+    from blast_agent.offline.transformer_training import Transformer
+
+    torch.manual_seed(0)
+    recipe = Settings(algo="dt", updates=60).training
+    transformer = Transformer([ROWS], SPACES, recipe, torch.device("cpu"))
+    list(transformer.updates())
+    arrays, network = transformer.arrays(), transformer.learner.modules.transformer.eval()
+    policy, state, errors = TransformerPolicy(SPACES, "none", ("a",), arrays), None, []
+    inputs = torch.tensor((ROWS.observations - arrays["mean"]) / arrays["scale"])
+    actions = torch.zeros(15, 1)
+    for step in range(15):
+        action, state = policy.predict(ROWS.observations[step], state)
+        times = torch.arange(max(step - 9, 0), step + 1)[None]
+        zeros = torch.zeros(times.shape)
+        own = network(inputs[times], actions[times], zeros[..., None], times, zeros)[0, -1]
+        actions[step] = own.detach()
+        errors.append(abs(SPACES.encode_actions(action).item() - own.item()))
+    return max(errors), float(actions.std())
+
+
+def test_the_transformer_policy_is_d3rlpys_network(in_worker):
+    error, spread = in_worker(transformer_error)
+    assert error < 1e-4 < 0.05 < spread
+
+
+def test_learners_refuse_what_they_cannot_learn_from(memory, tmp_path):
+    with pytest.raises(BlastError, match="needs consecutive rows"):
+        memory.retrain(algo="dt")
+    with pytest.raises(BlastError, match="needs continuous actions"):
+        Memory(tmp_path / "new").add(expert_data(discrete=True), name="a", algo="iql")
+
+
+def belief_against_habit():
+    """Each task has its own habit of action, and then each is played with the other's."""
+    import torch
+
+    from blast_agent.offline.batches import Lesson
+    from blast_agent.offline.training import ActorTraining
+
+    def steps(drift, habit, seed):
+        rng = np.random.default_rng(seed)
+        actions = np.float32(rng.normal(habit, 0.5, (1000, 1)).clip(-1, 3))
+        seen = rng.normal(size=(1000, 2))
+        following = seen + 0.1 * actions + drift + rng.normal(0, 0.01, seen.shape)
+        data = {"observations": seen, "actions": actions, "next_observations": following}
+        return to_transitions(
+            data | {"rewards": np.ones(1000), "terminals": np.zeros(1000)}, SPACES
+        )
+
+    torch.manual_seed(0)
+    lessons = {"a": Lesson(steps(0, 0.2, 0)), "b": Lesson(steps(0.03, 1.8, 1))}
+    recipe = Settings(algo="bc", cloning_updates=1500).training
+    policy = next(ActorTraining(lessons, SPACES, recipe).checkpoints(lambda *_: None))
+    rows = steps(0, 1.8, 2)
+    history = remembered(rows.observations, SPACES.encode_actions(rows.actions))
+    state = (np.hstack([history, np.zeros((1000, 2), np.float32)]),)
+    return policy.believed(policy.predict(rows.next_observations, state)[1])["a"].mean()
+
+
+def test_the_belief_goes_by_physics_rather_than_by_habit(in_worker):
+    assert in_worker(belief_against_habit) > 0.8

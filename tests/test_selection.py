@@ -5,10 +5,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import expert_data, make_slider
 
 from blast_agent import BlastError
 from blast_agent.experience import probes
 from blast_agent.experience.agent import Agent, Critic
+from blast_agent.experience.arrays import to_transitions
+from blast_agent.experience.episodes import sample, windows
 from blast_agent.selection import heuristics, pruners
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights, min_max, ranks
@@ -197,3 +200,24 @@ def test_the_paper_recipe_is_the_papers():
     assert (settings.heuristics, settings.probes_for(10)) == (PAPER_HEURISTICS, 0)
     assert (recipe.anchor, recipe.batch_size, recipe.updates) == (0, 512, 40_000)
     assert (recipe.checkpoint_every, recipe.episodes) == (2_000, 100)
+
+
+@given(st.integers(1, 300), st.sampled_from(list(pruners.PRUNERS)), st.integers(0, 99))
+def test_windows_are_kept_whole_but_for_the_last(keep, pruner, seed):
+    rows = to_transitions(expert_data(steps=300), Spaces.of(make_slider()))
+    groups, rng = windows(rows, 8), np.random.default_rng(seed)
+    kept = pruners.select(
+        {"a": rows.rewards}, Weights(), pruners.PRUNERS[pruner], keep, rng, groups
+    )
+    for chosen in (groups[kept], groups[np.isin(rows.rewards, sample(rows, keep, rng, 8).rewards)]):
+        some, counts = np.unique(chosen, return_counts=True)
+        assert len(chosen) == keep
+        assert (counts < np.bincount(groups)[some]).sum() <= 1
+
+
+def test_closeness_puts_repeated_states_last():
+    spaces = Spaces.of(make_slider())
+    rows = to_transitions(expert_data(steps=40), spaces)
+    agent = Agent(spaces, None, visited=rows.observations[:5])
+    scores = heuristics.closeness(rows[np.r_[0:40, 0:5]], agent, None)
+    assert scores[40:].max() < scores[5:40].min() <= scores[5:40].max() < scores[:5].min()

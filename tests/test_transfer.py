@@ -1,9 +1,13 @@
+from copy import deepcopy
+from functools import partial
+
 import numpy as np
 import pytest
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from support import cli_json, make_slider
 
+from blast_agent import BlastCallback
 from blast_agent.envs.stream import Learner
 from blast_agent.online import learners
 from blast_agent.online.transfer import begin
@@ -69,3 +73,21 @@ def test_a_stream_starts_its_second_task_from_the_memory(tmp_path, env, context)
     flags += " --trials 0 --updates 1 --episodes 2 --out run"
     status = cli_json("run", "stream.toml", *flags.split(), cwd=tmp_path)
     assert [(start["step"], start["chosen"]) for start in status["starts"]] == [(200, "memory")]
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_ewc_holds_a_policy_that_fine_tuning_loses(tmp_path, discrete):
+    ahead, reverse = (partial(make_slider, {"gain": g, "discrete": discrete}) for g in (1, -1))
+    config = Learner(
+        net_arch=[32, 32], learning_starts=100, batch_size=64, gamma=0.8, start="carry"
+    )
+    first = learners.learner_for(ahead, config, Settings(), 9999, 0)
+    callback = BlastCallback(tmp_path, retrain="never")
+    first.learn(1200, callback)
+    scores = []
+    for strength in (0, 1e5):
+        own = config.updated(ewc=strength)
+        model = learners.learner_for(reverse, own, Settings(), 9999, 1)
+        begin(model, own, deepcopy(learners.learned_state(first)), callback.memory, reverse, 0)
+        scores.append(score(model.learn(1200), ahead))
+    assert scores[0] < 0.5 * score(first, ahead) < 0.7 * scores[1]

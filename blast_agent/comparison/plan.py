@@ -111,8 +111,9 @@ class Scoring:
     def key(self) -> str:
         settings = self.settings
         sizes = settings.model_dump(include={"prune", "keep", "pool", "probes"})
+        stand_in = settings.for_stand_in.model_dump(exclude={"pruner"})
         causes = (sizes, settings.rows_per_window, bool(settings.training.anchor))
-        return f"pools-{digest(self.source.key, *causes, self.own_code, settings.for_stand_in)}"
+        return f"pools-{digest(self.source.key, *causes, self.own_code, stand_in)}"
 
 
 @dataclass(frozen=True)

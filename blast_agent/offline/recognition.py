@@ -24,8 +24,9 @@ from blast_agent.transitions import Array, Transitions
 
 _BATCH_SIZE = 256
 _LEARNING_RATE, _PREDICTOR_LEARNING_RATE = 3e-3, 5e-3
-# Tasks may differ by state and action too, but slowly, so that their physics is mostly shared.
-_OWN_PACE = 0.03
+# How tasks differ by state and action is learned at a pace worth only so many updates, so that
+# their physics is shared wherever it can be.
+_OWN_UPDATES = 120
 
 
 def _evidence(rows: Transitions, spaces: Spaces, task: Array) -> dict[str, Array]:
@@ -87,9 +88,11 @@ def _fit_predictor(
     offsets = nn.Parameter(torch.zeros(count, size, device=device))
     optimizer = torch.optim.Adam([*nn.ModuleList(layers).parameters(), offsets], fused=True)
 
+    pace = min(_OWN_UPDATES / updates, 1)
+
     def by_task(outputs: Tensor, offsets: Tensor | float) -> tuple[Tensor, Tensor]:
         parts = outputs.unflatten(-1, (-1, size))
-        return parts[..., 0, :], parts[..., 1:2, :] + _OWN_PACE * parts[..., 2:, :] + offsets
+        return parts[..., 0, :], parts[..., 1:2, :] + pace * parts[..., 2:, :] + offsets
 
     for _ in annealed(optimizer, _PREDICTOR_LEARNING_RATE, updates):
         batch = table.draw(_BATCH_SIZE)

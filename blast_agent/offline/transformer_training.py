@@ -9,7 +9,6 @@ import torch
 from d3rlpy.algos import DecisionTransformerConfig
 from d3rlpy.torch_utility import TorchTrajectoryMiniBatch
 
-from blast_agent.errors import BlastError
 from blast_agent.experience.episodes import best_episodes
 from blast_agent.offline.batches import Table
 from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, annealed, implementation
@@ -45,11 +44,6 @@ class Transformer:
         self._recipe, columns = recipe, []
         for rows, task in zip(tasks, np.eye(len(tasks), dtype=np.float32), strict=True):
             features, runs = spaces.features(rows.observations), run_lengths(rows)
-            if runs.mean() < 1 < rows.steps.mean():
-                raise BlastError(
-                    "the Decision Transformer needs consecutive rows: consolidate each task "
-                    f"with window = {TRANSFORMER_WINDOW}"
-                )
             inputs = network_inputs(recipe.context, features, None, task)
             actions = spaces.encode_actions(rows.actions)
             columns.append(

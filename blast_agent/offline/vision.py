@@ -36,6 +36,12 @@ def _patches(x: Any, xp: Any) -> Any:
     )
 
 
+def upright(part: Part, images: Any, xp: Any = np) -> Any:
+    """(N, height, width, channels)."""
+    images = images.reshape(-1, *part.shape)
+    return xp.moveaxis(images, 1, 3) if part.channels_first else images
+
+
 def see(arrays: Mapping[str, Any], spaces: Spaces, observations: Any, xp: Any = np) -> Any:
     """The observations of `spaces.seen`: each image has become its features."""
     if not spaces.has_images:
@@ -45,14 +51,13 @@ def see(arrays: Mapping[str, Any], spaces: Spaces, observations: Any, xp: Any = 
         if not part.image:
             return images
         name, layer = f"eye{spaces.parts.index(part)}", 0
-        x = images.reshape(-1, *part.shape) * xp.full((1,), 2 / 255, dtype=xp.float32) - 1
-        x = xp.moveaxis(x, 1, 3) if part.channels_first else x
+        x = (upright(part, images, xp) - arrays[f"{name}_mean"]) / arrays[f"{name}_scale"]
         while f"{name}_{layer + 1}_weight" in arrays:
             x = _patches(x, xp)
             flat = x.reshape(-1, x.shape[3]) @ arrays[f"{name}_{layer}_weight"]
             x = (flat + arrays[f"{name}_{layer}_bias"]).clip(min=0).reshape(*x.shape[:3], CHANNELS)
             layer += 1
         weight = arrays[f"{name}_{layer}_weight"]
-        return xp.tanh(x.reshape(-1, weight.shape[0]) @ weight + arrays[f"{name}_{layer}_bias"])
+        return x.reshape(-1, weight.shape[0]) @ weight + arrays[f"{name}_{layer}_bias"]
 
     return spaces.map_parts(look, observations)

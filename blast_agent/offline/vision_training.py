@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,36 +10,49 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from blast_agent.offline.networks import annealed
-from blast_agent.offline.vision import see, vision_layers
+from blast_agent.offline.vision import see, upright, vision_layers
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Observations, Transitions, each, rows_of
 
 _BATCH_SIZE = 64
-_LEARNING_RATE = 2e-3
+_LEARNING_RATE = 1e-3
+_FAINTEST = 16  # of 255: a channel that varies less is not magnified
 _HEAD = 256
 _ROWS_PER_PASS = 256
+
+
+def _untrained(spaces: Spaces, sample: Any) -> nn.ParameterDict:
+    arrays = nn.ParameterDict()
+    for name, inputs, outputs in vision_layers(spaces):
+        arrays[f"{name}_weight"] = torch.randn(inputs, outputs) / inputs**0.5
+        arrays[f"{name}_bias"] = torch.zeros(outputs)
+    for number, part in enumerate(spaces.parts):
+        if part.image:
+            images = upright(part, sample if part.key is None else sample[part.key])
+            spread, mean = torch.std_mean(torch.tensor(images).float(), (0, 1, 2), correction=0)
+            arrays[f"eye{number}_mean"] = nn.Parameter(mean, requires_grad=False)
+            arrays[f"eye{number}_scale"] = nn.Parameter(spread + _FAINTEST, requires_grad=False)
+    return arrays
+
+
+def _as_numpy(arrays: nn.ParameterDict) -> dict[str, Array]:
+    return {name: array.detach().cpu().numpy() for name, array in arrays.items()}
 
 
 def fit_vision(
     tasks: Sequence[Transitions], spaces: Spaces, updates: int, device: torch.device
 ) -> dict[str, Array]:
     """Features from which each task's local actions, and the task itself, can be told."""
-    arrays = nn.ParameterDict()
-    for name, inputs, outputs in vision_layers(spaces):
-        arrays[f"{name}_weight"] = torch.randn(inputs, outputs) / inputs**0.5
-        arrays[f"{name}_bias"] = torch.zeros(outputs)
-    outputs = len(tasks) * (spaces.action_size + 1)
+    rows, sizes = Transitions.concatenate(tasks), torch.tensor([len(task) for task in tasks])
+    sample = rows[:: len(rows) // _ROWS_PER_PASS + 1].observations
+    arrays, outputs = _untrained(spaces, sample), len(tasks) * (spaces.action_size + 1)
     head = nn.Sequential(
         nn.Linear(spaces.feature_size, _HEAD), nn.ReLU(), nn.Linear(_HEAD, outputs)
     )
     optimizer = torch.optim.Adam(nn.ModuleList([arrays, head]).to(device).parameters(), fused=True)
-    rows, sizes = Transitions.concatenate(tasks), torch.tensor([len(task) for task in tasks])
     wanted = torch.as_tensor(spaces.encode_actions(rows.local_actions), device=device)
-    # Only the images' features are of unit size already.
-    sample = seen_rows(
-        {k: v.detach().cpu().numpy() for k, v in arrays.items()}, spaces, rows[:4096]
-    )
-    plain = spaces.seen.features(sample.observations)
+    # Only the images' features are of about unit size already.
+    plain = spaces.seen.features(see(_as_numpy(arrays), spaces, sample))
     others = np.repeat([not p.image for p in spaces.parts], [p.size for p in spaces.parts])
     mean = torch.as_tensor(plain.mean(0) * others, device=device)
     scale = torch.as_tensor(np.where(others & (plain.std(0) > 0), plain.std(0), 1), device=device)
@@ -55,7 +69,7 @@ def fit_vision(
         optimizer.zero_grad()
         torch.autograd.backward(error + cross_entropy(by_task[..., 0], task.to(device)))
         optimizer.step()
-    return {name: array.detach().cpu().numpy() for name, array in arrays.items()}
+    return _as_numpy(arrays)
 
 
 def seen_rows(arrays: dict[str, Array], spaces: Spaces, rows: Transitions) -> Transitions:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from blast_agent.envs.description import EnvFactory
+from blast_agent.errors import BlastError
 from blast_agent.evaluation.episodes import returns_of
 from blast_agent.evaluation.retention import forgetting_loss, imitation, normalised
 from blast_agent.experience.episodes import windows
@@ -12,7 +13,7 @@ from blast_agent.pipeline.consolidation import selection_rng
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.pruners import Pruner, select
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Recipe
+from blast_agent.settings import TRANSFORMER_WINDOW, Recipe
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import Returns, TaskRecord
 from blast_agent.transitions import Array, Transitions
@@ -89,6 +90,12 @@ def train(problem: Problem, weights: Weights | None, shown: bool = True) -> Cand
     from blast_agent.offline.batches import Lesson
     from blast_agent.offline.training import ActorTraining, TransformerTraining
 
+    for task in problem.records if problem.recipe.algo == "dt" else ():
+        if task.window == 1 and task.rows_kept < task.rows_seen:
+            raise BlastError(
+                f"the Decision Transformer needs consecutive rows, and {task.name!r} kept single "
+                f"ones: consolidate it with --window {TRANSFORMER_WINDOW}"
+            )
     progress = report_progress if shown else lambda *_: None
     measurable = any(t.learned and t.name in problem.environments for t in problem.records)
     losses: dict[MemoryPolicy, float] = {}

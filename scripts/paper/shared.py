@@ -1,0 +1,69 @@
+"""What the scripts for the paper's figures share."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from blast_agent import Memory
+from blast_agent.cli.output import progress_bars
+from blast_agent.envs.stream import Stream, read_stream
+from blast_agent.experience.rollouts import roll_out
+from blast_agent.experience.stored_agents import restored
+from blast_agent.online.runner import run_stream
+from blast_agent.reporting.drawing import drawn
+from blast_agent.seeds import global_seed
+from blast_agent.store.folder import RunFolder
+from blast_agent.store.records import Archived
+
+ENVS = Path(__file__).parents[2] / "envs"
+HEURISTICS = "fatality+quantization+coverage"
+
+
+def arguments(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--full", action="store_true", help="at the paper's scale")
+    parser.add_argument("--out", type=Path, default=Path("runs/paper"))
+    parser.add_argument("--folder", type=Path, help="a finished run, to save learning one")
+    options = parser.parse_args()
+    options.out /= "full" if options.full else "small"
+    options.out.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    return options
+
+
+def learned(options, name, file, change=lambda stream: stream):
+    """The folder of a stream's run, which is made or finished if need be."""
+    if options.folder:
+        return RunFolder(options.folder)
+    stream = read_stream(ENVS / file) | {"memory": {"retrain": "never", "archive": True}}
+    with progress_bars() as listener:
+        run_stream(Stream.parse(change(stream)), options.out / name, listener, resume=True)
+    return RunFolder(options.out / name)
+
+
+def medium(options):
+    """Steps sampled from Earth's and the Moon's agents, added as datasets. Also their number."""
+    memory, rows = Memory(options.out / "medium"), 100_000 if options.full else 30_000
+    with learned(options, "hopper", "hopper.toml").read() as catalog, memory:
+        known = [task.name for task in memory.tasks] if RunFolder(memory.path).exists() else []
+        for task, entry in zip(catalog.tasks, catalog.events(Archived), strict=True):
+            if task.name not in known:
+                arrays, spaces = catalog.load(entry.agent, task.name), catalog.spaces
+                agent = restored(entry.description, arrays, spaces)(spaces, "cpu")
+                with global_seed(0):
+                    data = roll_out(agent, task.env.make, rows, 0).columns()
+                memory.add(data, name=task.name, env=task.env, archive=True)
+    return memory.path, rows
+
+
+def plain_cql(options):
+    """The paper's learner, choosing among all rows."""
+    small = "plain-cql@context=none@updates=3000"
+    return ("paper@episodes=100" if options.full else small) + "@pool=100"
+
+
+def save(options, name, draw, *data):
+    for kind in ("pdf", "png"):
+        (options.out / f"{name}.{kind}").write_bytes(drawn(kind, draw, *data))
+    print(options.out / f"{name}.pdf")

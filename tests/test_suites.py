@@ -1,0 +1,58 @@
+"""Meta-World's and HomeGrid's tests run in their own environments: `make metaworld homegrid`."""
+
+import numpy as np
+import pytest
+from support import ROOT, cli_json
+
+from blast_agent import BlastError, EnvDescription
+from blast_agent.envs.stream import Stream, read_stream
+from blast_agent.evaluation.episodes import returns_of
+from blast_agent.spaces import Spaces
+
+EXTRAS = {"blast/MetaWorld-v0": "metaworld", "blast/HomeGrid-v0": "homegrid"}
+
+
+@pytest.mark.parametrize(
+    "name", ["walker2d", "halfcheetah", "lunar-lander", "cw3", "cw10", "homegrid"]
+)
+def test_a_streams_tasks_share_their_spaces_differ_and_repeat_by_seed(name):
+    visits = Stream.parse(read_stream(ROOT / f"envs/{name}.toml")).visits()
+    pytest.importorskip(EXTRAS.get(visits[0].env, "gymnasium"))
+    spaces, traces = set(), []
+    for visit, seed in [(visits[0], 1), *((visit, 0) for visit in [visits[0], *visits])]:
+        with visit.description.make() as env:
+            spaces.add(str(Spaces.of(env)))
+            env.action_space.seed(seed)
+            seen = [env.reset(seed=seed)[0]]
+            for _ in range(2000 if name == "homegrid" else 60):
+                observation, _, *ends, _ = env.step(env.action_space.sample())
+                seen.append(env.reset()[0] if any(ends) else observation)
+            traces.append(np.array(seen).tobytes())
+    assert len(spaces) == 1
+    assert traces[1] == traces[2]
+    assert len(set(traces)) == len(visits) + 1
+
+
+def test_success_is_meta_worlds_own():
+    policies = pytest.importorskip("metaworld.policies")
+
+    class Scripted:
+        def __init__(self, strength):
+            self.expert, self.strength = policies.SawyerWindowCloseV3Policy(), strength
+
+        def predict(self, observations, state):
+            actions = np.array([self.expert.get_action(row) for row in observations])
+            return self.strength * actions.clip(-1, 1), None
+
+    env = EnvDescription(id="blast/MetaWorld-v0", kwargs={"task": "window-close"})
+    assert [returns_of(Scripted(s), env.make, 3, 0).success for s in (1, 0)] == [1, 0]
+    with pytest.raises(BlastError, match="did you mean 'window-close'"):
+        env.updated(kwargs={"task": "window_close"}).make()
+
+
+def test_homegrid_runs_from_the_command_line(tmp_path):
+    pytest.importorskip("homegrid")
+    flags = ["--steps", 200, "--keep", 20, "--episodes", 2, "--retrain", "never"]
+    status = cli_json("run", ROOT / "envs/homegrid.toml", "--out", tmp_path, *flags)
+    assert [task["rows_kept"] for task in status["tasks"]] == [20, 20, 20]
+    assert all(0 <= r["success"] <= 1 for r in status["live_learner"]["returns"].values())
