@@ -2,7 +2,8 @@
 
     python scripts/lifelong_study.py SECTION ... --folder RUN
 
-RUN is a finished run of envs/hopper-lifelong.toml. `changes` and `growth` make their own runs.
+RUN is a finished run of envs/hopper-lifelong.toml. `changes` and `growth` make their own runs,
+and `alarms` takes any run with an archive.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from blast_agent.envs.stream import Learner, Stream, StreamTask
 from blast_agent.envs.world import Schedule
 from blast_agent.evaluation.episodes import returns_of
 from blast_agent.evaluation.retention import normalised
+from blast_agent.experience.detection import Detector
 from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.online.learners import learner_for
 from blast_agent.online.runner import run_stream
@@ -30,6 +32,7 @@ from blast_agent.pipeline.retraining import read_problem
 from blast_agent.pipeline.visit import CURVE_EPISODES
 from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
+from blast_agent.store.records import Archived
 
 TRANSFER_STEPS = 31_000  # of each visit
 UNSEEN_GRAVITIES = (2.5, 6.5, 12.5, 17.5)
@@ -52,6 +55,22 @@ def detection(folder):
             print(f"{true:,}: missed")
     tasks = [(task["name"], task["revision"]) for task in status["tasks"]]
     print(f"other alarms in {status['steps']:,} steps: {found}\ntasks and visits: {tasks}")
+
+
+def alarms(folder):
+    """The detector on each visit's archived steps, in none of which anything changed."""
+    with owner_of(folder).folder.read() as catalog:
+        for entry in catalog.events(Archived):
+            rows, detector, raised = (
+                catalog.archived_rows(entry),
+                Detector(catalog.spaces, 1, 0),
+                [],
+            )
+            for start in range(0, len(rows), 100):
+                if detector.rows_since_change(rows[start : start + 100].columns()):
+                    raised.append(start + 100)
+                    detector = Detector(catalog.spaces, 1, start)
+            print(f"{entry.task}: false alarms in {len(rows):,} steps at {raised}")
 
 
 def from_scratch(description, config, steps, seed):
@@ -161,7 +180,7 @@ def growth(_):
                 )
 
 
-SECTIONS = {f.__name__: f for f in (detection, transfer, context, changes, growth)}
+SECTIONS = {f.__name__: f for f in (detection, alarms, transfer, context, changes, growth)}
 
 
 def main():

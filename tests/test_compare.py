@@ -155,6 +155,7 @@ def test_more_rows_retain_more_and_the_folder_is_only_read(trained_folder, tmp_p
         ({"keep": [5000]}, "needs 2,000 rows"),
         ({"online_seeds": [1]}, "need a stream file"),
         ({"seeds": range(10_001)}, "limited to 10,000"),
+        ({"seed": 3}, "unknown setting 'seed'"),
         ({"env_factory": None}, "--env-factory"),
     ],
 )

@@ -1,6 +1,5 @@
 """Running a comparison's jobs: threads read folders and file results, and workers compute."""
 
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -65,7 +64,6 @@ class Bench:
     ):
         self._cache, self._workers = cache, workers
         self._spaces, self._environments = spaces, environments
-        self._owners = threading.Lock()
 
     def run(self, job: Job) -> None:
         result: Cost
@@ -82,7 +80,7 @@ class Bench:
 
     def _learn(self, job: Learning) -> Cost:
         cost = self._workers.run(
-            learn, job.stream, self.path(job), job.first and self.path(job.first)
+            learn, job.stream, self.path(job), self.path(job.first) if job.first else None
         )
         before = self._cache.get(job.first.key, Cost).seconds if job.first else 0
         return cost.updated(seconds=cost.seconds + before)
@@ -143,8 +141,7 @@ class Bench:
         start, tasks, weights = time.monotonic(), self._tasks(selection), Weights()
         if len(names := tasks[0].record.heuristics) == 1:
             weights = Weights(shares={names[0]: 1}, tilt=OPENING_PULL)
-        with self._owners:
-            owner = owner_of(self._cache.folder(selection.key))
+        owner = owner_of(self._cache.folder(selection.key))
         owner.environments.update(self._environments)
         owner.pruners[selection.functions.pruner_name] = selection.functions.pruner
         settings = selection.settings.updated(seed=_TUNING_SEED)

@@ -16,6 +16,7 @@ EWC_STRENGTH = 100.0
 _EWC = {"start": "carry", "ewc": EWC_STRENGTH}
 # Either the comparison sets these, or they mean nothing in one.
 _RESERVED = {"seed", "workers", "archive", "budget", "retrain", "local_policy", "eval_every"}
+SETTINGS = [key for key in Settings.model_fields if key not in _RESERVED]
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def parse_method(text: str) -> Method:
     learner, options = dict(method.learner), dict(method.options)
     allowed = [*Learner.model_fields]
     if method.plays == "memory":
-        allowed += [key for key in Settings.model_fields if key not in _RESERVED]
+        allowed += SETTINGS
     for change in changes:
         key, _, value = (part.strip() for part in change.partition("="))
         if key not in allowed:

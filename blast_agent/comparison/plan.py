@@ -1,5 +1,6 @@
 """A comparison as jobs, in the order in which they can run. Methods share every job they can."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from blast_agent.comparison.cache import digest
-from blast_agent.comparison.methods import Method, parse_method
+from blast_agent.comparison.methods import SETTINGS, Method, parse_method
 from blast_agent.envs.stream import Stream, read_stream
-from blast_agent.errors import BlastError
+from blast_agent.errors import BlastError, unknown
 from blast_agent.schema import Count, PositiveCount, Schema, given
 from blast_agent.selection.methods import Methods, resolve
 from blast_agent.settings import Settings
@@ -190,9 +191,11 @@ def _distinct(name: str, values: Sequence[Any]) -> None:
 
 def plan(source: Path, request: Request, options: dict[str, Any]) -> list[Cell]:
     """`options` are settings for every method."""
+    for key in options.keys() - set(SETTINGS):
+        raise BlastError(unknown("setting", key, SETTINGS))
     methods = [parse_method(text) for text in request.methods]
     counts = [len(v or [0]) for v in (methods, request.seeds, request.online_seeds, request.keep)]
-    if counts[0] * counts[1] * counts[2] * counts[3] > MAX_CELLS:
+    if math.prod(counts) > MAX_CELLS:
         raise BlastError(f"methods × seeds × sizes is limited to {MAX_CELLS:,}")
     _distinct("methods", [method.label for method in methods])
     for name in ("seeds", "online_seeds", "keep"):
@@ -217,6 +220,7 @@ def plan(source: Path, request: Request, options: dict[str, Any]) -> list[Cell]:
             sized = shared | {"prune": None, "keep": keep} if keep else shared
             settings, functions = method.resolved(sized)
             rows: Source
+            reference: Source
             if isinstance(origin, Existing):
                 _check_folder(origin, method, settings, keep)
                 rows = reference = origin

@@ -110,6 +110,7 @@ class Detector:
             model = DynamicsModel(self._spaces, self._seed)
             model.add(np.random.default_rng(self._seed).permutation(table))
             model.train(_LEAST_UPDATES)
+            assert own_rows is not None
             theirs = agreement(model.evidence(own_rows))
             mutual = np.minimum(np.abs(ours), np.abs(theirs))
             mutual[:2] *= ours[:2] * theirs[:2] < 0  # a size has no sign

@@ -91,7 +91,7 @@ def _fit_predictor(
     pace = min(_OWN_UPDATES / updates, 1)
 
     def by_task(outputs: Tensor, offsets: Tensor | float) -> tuple[Tensor, Tensor]:
-        parts = outputs.unflatten(-1, (-1, size))
+        parts = torch.unflatten(outputs, -1, (-1, size))
         return parts[..., 0, :], parts[..., 1:2, :] + pace * parts[..., 2:, :] + offsets
 
     for _ in annealed(optimizer, _PREDICTOR_LEARNING_RATE, updates):

@@ -59,6 +59,8 @@ class Visit:
     def _hold_finals(self, latest: AgentSource) -> None:
         """A curve's few episodes flatter an erratic policy, so the best play many more."""
         self._audition(latest, everywhere=False)
+        if self.stopping or len(self.finalists) == 1:
+            return
         episodes = self.experience.settings.training.episodes
         entries = [
             (self._play(agent, False, "finals", episodes)[self.name].mean, agent)

@@ -101,7 +101,9 @@ def render_estimate(estimate: Summary) -> RenderableType:
     shown, phases = blank_table(), estimate["phases"]
     for header in ("phase", "jobs", "left", "minutes"):
         shown.add_column(header, justify="left" if header == "phase" else "right")
-    total = {key: sum(phase[key] for phase in phases) for key in ("jobs", "left", "seconds")}
+    total: Summary = {
+        key: sum(phase[key] for phase in phases) for key in ("jobs", "left", "seconds")
+    }
     for phase in [*phases, total | {"phase": "in all"}]:
         counts = (f"{phase[key]:,}" for key in ("jobs", "left"))
         shown.add_row(phase["phase"], *counts, f"{phase['seconds'] / 60:,.1f}")

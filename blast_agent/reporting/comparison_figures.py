@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle, product
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -33,7 +34,8 @@ def performance(methods: Sequence[Summary]) -> Figure:
 def against_bytes(methods: Sequence[Summary]) -> Figure:
     names = list(dict.fromkeys(method["method"] for method in methods))
     figure = Figure((7.6, max(3.6, 0.2 * len(names))))
-    axis, lines = figure.subplots(), []
+    axis = figure.subplots()
+    lines: list[Any] = []
     for name, (marker, colour) in zip(names, cycle(product("os^D", range(10)))):
         own = [method for method in methods if method["method"] == name]
         own.sort(key=lambda method: method["measures"]["bytes"]["mean"])

@@ -46,4 +46,5 @@ def panels(
         unused.remove()
     for axis, title in zip(axes, titles, strict=False):
         axis.set_title(short(title), fontsize=10)
+        axis.tick_params(labelbottom=True)
     return figure, axes[: len(titles)]
