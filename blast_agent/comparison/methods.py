@@ -12,7 +12,7 @@ from blast_agent.selection.methods import Methods, resolve
 from blast_agent.selection.pruners import uniform
 from blast_agent.settings import HEURISTIC_NAMES, Settings
 
-EWC_STRENGTH = 100.0
+EWC_STRENGTH = 10_000.0
 _EWC = {"start": "carry", "ewc": EWC_STRENGTH}
 # Either the comparison sets these, or they mean nothing in one.
 _RESERVED = {"seed", "workers", "archive", "budget", "retrain", "local_policy", "eval_every"}
