@@ -15,7 +15,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.callbacks import ConvertCallback
 from support import ROOT, TINY, cli, expert_data, make_slider
 
-from blast_agent import BlastCallback, BlastError, Memory
+from blast_agent import BlastCallback, BlastError, Memory, compare
 from blast_agent.experience.agent import Agent
 from blast_agent.experience.arrays import to_transitions
 from blast_agent.experience.probes import labelled_states
@@ -118,7 +118,24 @@ def test_format_2_opens_whole(tmp_path):
     assert (np.abs(states).sum(), actions.sum()) == pytest.approx((4442.9404, -284.3928))
     action, state = policy.predict(np.array([0.6, 0.8, -1.0]))
     assert (*action, *policy.believed(state)["moon"]) == pytest.approx((-0.6606, 0.6384), abs=1e-3)
+    cli("run", ROOT / "tests/fixtures/format2.toml", "--out", memory.path, "--resume")
     assert memory.retrain(force=True).policy.id == 3
+
+
+def test_format_3_opens_whole(tmp_path):
+    memory = Memory(shutil.copytree(ROOT / "tests/fixtures/format3", tmp_path / "run"))
+    assert memory.transitions().rewards.sum() == pytest.approx(-257.88663)
+    seen = np.array([0.6, 0.8, -1.0])
+    for policy, wanted in [(memory.policy(1), 0.3045), (memory.policy(2), -0.5398)]:
+        action, state = policy.predict(seen * 1.01, policy.predict(seen)[1])
+        assert action == pytest.approx([wanted], abs=1e-3)
+    assert policy.believed(state)["moon"] == pytest.approx([0.9434], abs=1e-3)
+    cli(
+        "run", ROOT / "tests/fixtures/format3.toml", "--out", memory.path, "--resume", "--cycles", 2
+    )
+    results = compare(memory.path, tmp_path / "c", ["unpruned", "actors"], seeds=[0])
+    assert list(results["seeds"][0]["matrix"]) == ["earth", "moon"]
+    assert results["seeds"][0]["measures"]["row_bytes"] > memory.status()["bytes"]["pools"]
 
 
 @contextmanager
