@@ -19,17 +19,20 @@ def _figure(value: float | None, digits: int = 2) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def raw_return(value: float | None, like: float | None = None) -> str:
-    """Whole, unless it or the return that it goes with is small."""
-    return _figure(value, 2 if abs(like or value or 0) < 10 else 0)
+def raw_return(value: float | None, beside: float = 0) -> str:
+    """Whole, unless it is small and so is the figure `beside` it."""
+    return _figure(value, 2 if max(abs(value or 0), abs(beside)) < 10 else 0)
 
 
 def _cells(policy: Summary, task: str) -> list[str]:
     returns = policy["returns"].get(task)
     if returns is None:
         return ["unmeasured" if task in policy.get("stand_ins", ()) else "-", "-"]
-    spread = raw_return(returns["deviation"], returns["mean"])
-    return [f"{raw_return(returns['mean'])} ± {spread}", _figure(returns["normalised"])]
+    mean, spread = returns["mean"], returns["deviation"]
+    return [
+        f"{raw_return(mean, spread)} ± {raw_return(spread, mean)}",
+        _figure(returns["normalised"]),
+    ]
 
 
 def blank_table() -> Table:

@@ -9,8 +9,8 @@ from shared import arguments, learned, save
 def draw(rows):
     figure = Figure((6, 4))
     axis, (x, y) = figure.subplots(), rows.observations[:, :2].T
-    extent = (-1, 1, -0.3, 1.7)
-    cells = axis.hexbin(x, y, rows.scores["quantization"], 36, "log", extent=extent, cmap="Reds")
+    scores = rows.scores["quantization"]
+    cells = axis.hexbin(x, y, scores, gridsize=36, cmap="Reds", vmax=np.quantile(scores, 0.99))
     axis.set(xlabel="x (the pad is at 0)", ylabel="height")
     figure.colorbar(cells, label="mean distance between FP32 and FP16 Q-values")
     return figure

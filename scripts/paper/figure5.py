@@ -10,7 +10,7 @@ from blast_agent.reporting.run_figures import simplex
 from blast_agent.store.folder import RunFolder
 
 options = arguments(__doc__)
-trials, out = 300 if options.full else 24, options.out / "search"
+trials, out = 300 if options.full else 16, options.out / "search"
 method = f"{plain_cql(options)}@pruner=gradient@heuristics={HEURISTICS}@trials={trials}"
 with progress_bars() as listener:
     results = compare(
