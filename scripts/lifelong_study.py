@@ -34,7 +34,7 @@ from blast_agent.settings import Settings
 from blast_agent.spaces import Spaces
 from blast_agent.store.records import Archived
 
-TRANSFER_STEPS = 31_000  # of each visit
+TRANSFER_STEPS = 25_000  # of each visit
 UNSEEN_GRAVITIES = (2.5, 6.5, 12.5, 17.5)
 
 
