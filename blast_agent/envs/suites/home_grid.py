@@ -55,6 +55,7 @@ class HomeGrid(gymnasium.Env[Any, Any]):
         return self._view(), {}
 
     def step(self, action: Any) -> Any:
-        info = self._grid.step(int(action))[-1]
+        with global_seed(int(self.np_random.integers(2**31))):  # it draws new litter globally
+            info = self._grid.step(int(action))[-1]
         done = _chores(info["symbolic_state"]).get(self._task, False)
         return self._view(), float(done), done, False, {"success": done}
