@@ -290,6 +290,19 @@ def test_exports_act_as_the_original_and_hold_true_rows(tmp_path, kind):
     assert memory.export(tmp_path / "old", ["torch"], policy=1)["tasks"] == ["a"]
 
 
+def test_an_exported_belief_tells_tasks_apart_as_the_original_does(memory, tmp_path):
+    manifest, policy = memory.export(tmp_path / "out", ["onnx"]), memory.policy()
+    session = onnxruntime.InferenceSession(tmp_path / "out/policy.onnx")
+    env, own, state = make_slider({"gain": -1.0}), None, np.float32([manifest["initial_state"]])
+    seen = env.reset(seed=0)[0]
+    for _ in range(6):
+        action, state = session.run(None, {"observation": np.float32([seen]), "state": state})
+        own = policy.predict(seen, own)[1]
+        assert state == pytest.approx(own[0], abs=1e-3)
+        seen = env.step(action[0])[0]
+    assert policy.believed((state,))["reversed"] > 0.9
+
+
 @pytest.mark.parametrize("algorithm", [FastSAC, TD3, PPO, DQN])
 def test_the_policy_initialises_an_sb3_actor(memory, tmp_path, algorithm):
     kind = {"discrete": algorithm is DQN}

@@ -22,7 +22,6 @@ def create_learner(input_size: int, spaces: Spaces, recipe: Recipe, device: torc
     shared = {
         "actor_learning_rate": recipe.actor_learning_rate,
         "critic_learning_rate": recipe.actor_learning_rate,
-        "tau": SHORT_RUN_TAU,
         "actor_encoder_factory": MixedPrecisionEncoders(recipe.actor_hidden, dtype),
         "critic_encoder_factory": critics,
         "actor_optim_factory": FusedAdam(),
@@ -31,5 +30,5 @@ def create_learner(input_size: int, spaces: Spaces, recipe: Recipe, device: torc
     if recipe.algo == "iql":
         config = IQLConfig(value_encoder_factory=critics, **shared)
     else:
-        config = TD3PlusBCConfig(**shared)
+        config = TD3PlusBCConfig(tau=SHORT_RUN_TAU, **shared)
     return implementation(config, input_size, spaces.action_size, device)

@@ -93,7 +93,7 @@ def _evidence(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -
 
 def updated_belief(belief: Any, evidence: Any, xp: Any = np) -> Any:
     """Bayes' rule over tasks. A belief of all zeros, as at an episode's start, is uniform."""
-    joint = (belief + _LEAST_BELIEF) * xp.exp(evidence)
+    joint = belief.clip(min=_LEAST_BELIEF) * xp.exp(evidence)  # ONNX would drop so small a sum
     return joint / joint.sum(1)[:, None]
 
 

@@ -59,7 +59,7 @@ def medium(options):
 
 def plain_cql(options):
     """The paper's learner, choosing among all rows."""
-    small = "plain-cql@context=none@updates=3000"
+    small = "plain-cql@context=none@updates=2000"
     return ("paper@episodes=100" if options.full else small) + "@pool=100"
 
 
