@@ -115,6 +115,11 @@ def log_of(data):
     return [[rows_of(data[name], i) for name in names] for i in range(len(data["rewards"]))]
 
 
+def skip_without_its_extra(env_id):
+    if extra := {"blast/MetaWorld-v0": "metaworld", "blast/HomeGrid-v0": "homegrid"}.get(env_id):
+        pytest.importorskip(extra)
+
+
 def python(*arguments, status=0, **options):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)

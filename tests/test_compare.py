@@ -77,8 +77,8 @@ def test_a_stream_is_learned_once_for_all_methods_and_survives_being_stopped(tmp
             assert process.poll() is None, process.stderr.read()
         fork = next(run for run in runs if not (run / "done.json").exists())
         wait_for(RunFolder(fork), lambda c: c.checkpoint and c.checkpoint.visit == 2, process)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 143
     before = finished(tmp_path / "c")
     results = cli_json(*command, cwd=tmp_path)
     assert before.items() < finished(tmp_path / "c").items()

@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
-from support import ROOT, make_slider
+from support import ROOT, make_slider, skip_without_its_extra
 
 from blast_agent import BlastError, EnvDescription
 from blast_agent.cli.streams import stream_from
@@ -158,6 +158,7 @@ def test_order_cycles_and_seeded_shuffles():
 def test_the_shipped_streams_build(path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "envs")
     for visit in Stream.parse(read_stream(path)).visits():
+        skip_without_its_extra(visit.env)
         env = EnvSnapshot.of(visit.description.make)()
         assert env.reset(seed=0)[0] in env.observation_space
 

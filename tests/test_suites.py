@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-from support import ROOT, cli_json
+from support import ROOT, cli_json, skip_without_its_extra
 
 from blast_agent import BlastError, EnvDescription
 from blast_agent.envs.stream import Stream, read_stream
 from blast_agent.evaluation.episodes import returns_of
 from blast_agent.spaces import Spaces
-
-EXTRAS = {"blast/MetaWorld-v0": "metaworld", "blast/HomeGrid-v0": "homegrid"}
 
 
 @pytest.mark.parametrize(
@@ -17,7 +15,7 @@ EXTRAS = {"blast/MetaWorld-v0": "metaworld", "blast/HomeGrid-v0": "homegrid"}
 )
 def test_a_streams_tasks_share_their_spaces_differ_and_repeat_by_seed(name):
     visits = Stream.parse(read_stream(ROOT / f"envs/{name}.toml")).visits()
-    pytest.importorskip(EXTRAS.get(visits[0].env, "gymnasium"))
+    skip_without_its_extra(visits[0].env)
     spaces, traces = set(), []
     for visit, seed in [(visits[0], 1), *((visit, 0) for visit in [visits[0], *visits])]:
         with visit.description.make() as env:
