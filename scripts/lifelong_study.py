@@ -128,7 +128,9 @@ def context(folder):
     owner.rebuild_environments()
     for name in ("belief", "history", "none", "task"):
         with owner.folder.read() as catalog:
-            problem = read_problem(owner, catalog, catalog.settings.updated(context=name))
+            problem = read_problem(
+                owner, catalog, catalog.settings.updated(context=name, restarts=0)
+            )
         jobs = [owner.trainers().submit(retrained, replace(problem, seed=s)) for s in (11, 12)]
         scores, unseen = map(np.array, zip(*(job.result() for job in jobs), strict=True))
         print(f"{name}: by seed {scores.mean(1).round(2)}, by task {scores.mean(0).round(2)}")
