@@ -104,7 +104,8 @@ def render_estimate(estimate: Summary) -> RenderableType:
     total: Summary = {
         key: sum(phase[key] for phase in phases) for key in ("jobs", "left", "seconds")
     }
-    for phase in [*phases, total | {"phase": "in all"}]:
+    total["phase"] = "in all"
+    for phase in [*phases, total]:
         counts = (f"{phase[key]:,}" for key in ("jobs", "left"))
         shown.add_row(phase["phase"], *counts, f"{phase['seconds'] / 60:,.1f}")
     note = (

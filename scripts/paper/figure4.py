@@ -4,8 +4,7 @@ from matplotlib.figure import Figure
 from shared import HEURISTICS, arguments, medium, plain_cql, save
 
 from blast_agent import compare
-from blast_agent.cli.output import out, progress_bars
-from blast_agent.reporting.comparison import render_comparison
+from blast_agent.cli.output import progress_bars
 from blast_agent.reporting.comparison_figures import with_errors
 
 PRUNED = (0.5, 0.75, 0.9, 0.99)
@@ -41,5 +40,5 @@ with progress_bars() as listener:
         final_only=True,
         on_progress=listener,
     )
-out.print(render_comparison(results, out.width))
+print(options.out / "pruning/table.tex")
 save(options, "figure4", draw, results)
