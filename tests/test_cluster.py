@@ -28,6 +28,8 @@ def make(params):
     if node := os.environ.get("NODE"):
         pathlib.Path({marks!r}, node).touch()
         time.sleep(600 * (node == "second"))
+        while not pathlib.Path({marks!r}, "second").exists():  # or the head may do all the work
+            time.sleep(0.1)
     return make_slider(params)
 """
 
