@@ -33,7 +33,7 @@ class Tuning(Cost):
     weights: Weights
 
 
-def _agent(catalog: Catalog, entry: Archived) -> AgentSnapshot | None:
+def archived_agent(catalog: Catalog, entry: Archived) -> AgentSnapshot | None:
     if entry.agent is None:
         return None
     arrays = catalog.load(entry.agent, f"the agent of {entry.task!r}")
@@ -97,7 +97,7 @@ class Bench:
             earlier: tuple[TaskRecord, Transitions] | None = None
             for entry in (entry for entry in entries if entry.task == name):
                 with source.read() as catalog:
-                    rows, agent = catalog.archived_rows(entry), _agent(catalog, entry)
+                    rows, agent = catalog.archived_rows(entry), archived_agent(catalog, entry)
                 make_env = self._environments.get(name)
                 experience = Experience(
                     task, self._spaces, settings, job.functions, rows, agent, make_env
@@ -173,7 +173,7 @@ class Bench:
         if method.plays != "memory":
             with RunFolder(self.path(selection.source)).read() as catalog:
                 last = {entry.task: entry for entry in catalog.events(Archived)}
-                found = {t.name: _agent(catalog, last[t.name]) for t in task_order(catalog)}
+                found = {t.name: archived_agent(catalog, last[t.name]) for t in task_order(catalog)}
             agents = {name: agent for name, agent in found.items() if agent}
             how = (method.plays == "actors", cell.final_only, self._spaces, self._environments)
             return self._workers.run(play_agents, agents, *how, recipe.episodes, seed)

@@ -53,7 +53,7 @@ class Existing:
         whole = len(archive) == sum(task.revision for task in tasks)
         return cls(path, tasks, archive if whole else [], settings)
 
-    @property
+    @cached_property
     def key(self) -> str:
         return digest(self.tasks, self.archive)
 

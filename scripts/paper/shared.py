@@ -7,9 +7,9 @@ import torch
 
 from blast_agent import Memory
 from blast_agent.cli.output import progress_bars
+from blast_agent.comparison.bench import archived_agent
 from blast_agent.envs.stream import Stream, read_stream
 from blast_agent.experience.rollouts import roll_out
-from blast_agent.experience.stored_agents import restored
 from blast_agent.online.runner import run_stream
 from blast_agent.reporting.drawing import drawn
 from blast_agent.seeds import global_seed
@@ -49,8 +49,7 @@ def medium(options):
         known = [task.name for task in memory.tasks] if RunFolder(memory.path).exists() else []
         for task, entry in zip(catalog.tasks, catalog.events(Archived), strict=True):
             if task.name not in known:
-                arrays, spaces = catalog.load(entry.agent, task.name), catalog.spaces
-                agent = restored(entry.description, arrays, spaces)(spaces, "cpu")
+                agent = archived_agent(catalog, entry)(catalog.spaces, "cpu")
                 with global_seed(0):
                     data = roll_out(agent, task.env.make, rows, 0).columns()
                 memory.add(data, name=task.name, env=task.env, archive=True)
