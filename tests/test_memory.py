@@ -27,6 +27,7 @@ from support import (
 from blast_agent import BlastError, FastSAC, Memory
 from blast_agent.evaluation import retention
 from blast_agent.evaluation.episodes import ENDLESS_EPISODE_STEPS, play_episodes
+from blast_agent.offline.policy import belief_floor, updated_belief
 from blast_agent.store.records import Returns
 from blast_agent.transitions import each, rows_of
 
@@ -72,7 +73,17 @@ def test_the_belief_finds_the_task_and_follows_a_change_in_mid_episode(memory):
         for _ in range(15):
             action, state = policy.predict(seen, state)
             seen = env.step(action)[0]
-        assert policy.believed(state)[task] > 0.9
+        assert policy.believed(state)[task] > 0.99
+        assert abs(env.x - 5) < 1
+
+
+@pytest.mark.parametrize(("episode_steps", "needed"), [(20, 4), (200, 8), (1000, 18)])
+def test_a_change_of_mind_takes_longer_in_long_episodes(episode_steps, needed):
+    belief, against = np.float32([[1, 0]]), np.log([[1 / 49, 1]])
+    steps = 0
+    while belief[0, 1] < 0.4:
+        belief, steps = updated_belief(belief, against, belief_floor(episode_steps)), steps + 1
+    assert steps == needed
 
 
 def test_one_step_of_history_also_tells_opposite_tasks_apart(memory):

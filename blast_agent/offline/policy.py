@@ -15,10 +15,12 @@ from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Observations, Transitions, each
 
 RECOGNISER, PREDICTOR = "recogniser_", "predictor_"  # begin the names of their arrays
+BELIEF_FLOOR = "belief_floor"
 RECOGNISER_HIDDEN = (128, 128)
 # One odd step can say only so much against a task, and none is ever ruled out for good.
 _MOST_EVIDENCE = math.log(50)
-_LEAST_BELIEF = 1e-30
+_BELIEF_FLOORS = (1e-30, 1e-6)  # of long and of short episodes
+_DOUBT_SHARE = 0.04  # of an episode
 # The recogniser goes by gait as much as by physics, and would bear out the policy's mistakes.
 _RECOGNISER_WEIGHT = 0.3
 
@@ -91,9 +93,19 @@ def _evidence(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -
     return looks + stepped * (foretold - (1 - _RECOGNISER_WEIGHT) * looks)
 
 
-def updated_belief(belief: Any, evidence: Any, xp: Any = np) -> Any:
+def belief_floor(episode_steps: int) -> Array:
+    """The least chance of a task, which sets how many steps it takes to come to believe in it.
+
+    Finely stepped physics mislead for many steps in a row, as while a foot lands. A short episode
+    would be lost before so many had passed.
+    """
+    floor = math.exp(-_MOST_EVIDENCE * _DOUBT_SHARE * episode_steps)
+    return np.array([floor], np.float32).clip(*_BELIEF_FLOORS)
+
+
+def updated_belief(belief: Any, evidence: Any, floor: Any, xp: Any = np) -> Any:
     """Bayes' rule over tasks. A belief of all zeros, as at an episode's start, is uniform."""
-    joint = belief.clip(min=_LEAST_BELIEF) * xp.exp(evidence)  # ONNX would drop so small a sum
+    joint = belief.clip(min=floor) * xp.exp(evidence)  # ONNX would drop so small a sum
     return joint / joint.sum(1)[:, None]
 
 
@@ -160,7 +172,8 @@ class MemoryPolicy:
         history, belief = state[:, : self._history_size], state[:, self._history_size :]
         if self.context == "belief":
             evidence = _evidence(self.arrays, features, history, xp)
-            task = belief = updated_belief(belief, evidence, xp)
+            floor = self.arrays.get(BELIEF_FLOOR, _BELIEF_FLOORS[1])
+            task = belief = updated_belief(belief, evidence, floor, xp)
         inputs = network_inputs(self.context, features, history, task, xp)
         encoded = self._encoded(_perceptron(self.arrays, inputs), xp)
         return self.spaces.decode_actions(encoded, xp), xp.concatenate(

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from blast_agent.offline.batches import Table
 from blast_agent.offline.networks import annealed, network_arrays
 from blast_agent.offline.policy import (
+    BELIEF_FLOOR,
     PREDICTOR,
     RECOGNISER,
     RECOGNISER_HIDDEN,
+    belief_floor,
     log_likelihoods,
     network_inputs,
     remembered,
@@ -123,4 +125,5 @@ def fit_recognition(
     networks = {RECOGNISER: _fit_recogniser(steps, size, updates, dtype, device)}
     if updates and all(task["inputs"][:, -1].any() for task in steps):
         networks[PREDICTOR] = _fit_predictor(steps, size, updates, device)
-    return {prefix + name: a for prefix, arrays in networks.items() for name, a in arrays.items()}
+    named = {prefix + name: a for prefix, arrays in networks.items() for name, a in arrays.items()}
+    return named | {BELIEF_FLOOR: belief_floor(max(rows.steps.max() for rows in tasks))}
