@@ -30,6 +30,10 @@ class Lesson:
     spread: Sequence[float] = ()
     cloned: Array | None = None  # a mask, if only some rows' local actions are worth cloning
 
+    @property
+    def chosen(self) -> Array | slice:
+        return slice(None) if self.cloned is None else self.cloned
+
 
 @dataclass(frozen=True)
 class AnchoredBatch(TorchMiniBatch):  # type: ignore[misc]
@@ -42,8 +46,8 @@ class Table:
 
     def __init__(self, tasks: Sequence[Mapping[str, Array]], device: torch.device):
         self.columns = {
-            name: torch.tensor(
-                np.concatenate([task[name] for task in tasks]), dtype=torch.float32, device=device
+            name: torch.as_tensor(
+                np.concatenate([task[name] for task in tasks], dtype=np.float32), device=device
             )
             for name in tasks[0]
         }
@@ -73,9 +77,12 @@ class Table:
     def draw(self, count: int) -> dict[str, Tensor]:
         index = self.indices(count)
         batch = {name: column.index_select(0, index) for name, column in self.columns.items()}
-        if len(self._hidden):
-            batch["inputs"][: int(count * HISTORY_DROPOUT), -len(self._hidden) :] = self._hidden
+        self.drop_history(batch["inputs"])
         return batch
+
+    def drop_history(self, inputs: Tensor) -> None:
+        if len(self._hidden):
+            inputs[: int(len(inputs) * HISTORY_DROPOUT), -len(self._hidden) :] = self._hidden
 
 
 def _steps(rows: Transitions, spaces: Spaces, context: Context, task: Array) -> dict[str, Array]:
@@ -90,14 +97,19 @@ def _steps(rows: Transitions, spaces: Spaces, context: Context, task: Array) -> 
     }
 
 
-def _labels(lesson: Lesson, inputs: Array, spaces: Spaces) -> dict[str, Array]:
-    """A probe shares its row's context, which teaches that the state decides the action."""
-    chosen = slice(None) if lesson.cloned is None else lesson.cloned
-    states, actions = labelled_states(lesson.rows[chosen], spaces, lesson.spread)
-    context = np.tile(
-        inputs[chosen, spaces.feature_size :], (1 + lesson.rows.probe_actions.shape[1], 1)
-    )
-    return {"inputs": np.hstack([states, context]), "anchors": actions}
+def _labels(lesson: Lesson, spaces: Spaces) -> dict[str, Array]:
+    """Without their context, which is as wide as the tasks are many."""
+    states, actions = labelled_states(lesson.rows[lesson.chosen], spaces, lesson.spread)
+    return {"inputs": states, "anchors": actions}
+
+
+def _labelled_rows(tasks: Sequence[Lesson]) -> Array:
+    """The row of each label, numbered across the tasks."""
+    numbers, first = [], 0
+    for lesson in tasks:
+        own = np.arange(first, first := first + len(lesson.rows))[lesson.chosen]
+        numbers.append(np.tile(own, 1 + lesson.rows.probe_actions.shape[1]))
+    return np.concatenate(numbers)
 
 
 class TrainingRows:
@@ -110,20 +122,27 @@ class TrainingRows:
             _steps(lesson.rows, spaces, context, task)
             for lesson, task in zip(tasks, np.eye(len(tasks), dtype=np.float32), strict=True)
         ]
-        labels = [_labels(t, s["inputs"], spaces) for t, s in zip(tasks, steps, strict=True)]
-        self._steps, self._labels = Table(steps, device), Table(labels, device)
+        self._steps = Table(steps, device)
+        self._labels = Table([_labels(lesson, spaces) for lesson in tasks], device)
+        self._labelled_rows = torch.as_tensor(_labelled_rows(tasks), device=device)
         rewards = self._steps.columns["rewards"]
         rewards /= float(rewards.double().square().mean().sqrt()) or 1
         flags = {"none": 0, "history": 1}.get(context, len(tasks))
         self.mean, self.scale = self._steps.scaling(flags)
         self.input_size = len(self.mean)
         history = self.input_size - spaces.feature_size if context == "history" else 0
-        for table in (self._steps, self._labels):
-            table.standardise(self.mean, self.scale, history)
+        self._steps.standardise(self.mean, self.scale, history)
+        size = spaces.feature_size
+        self._labels.standardise(self.mean[:size], self.scale[:size], history=0)
 
     def cloning_batch(self, count: int) -> tuple[Tensor, Tensor]:
-        batch = self._labels.draw(count)
-        return batch["inputs"], batch["anchors"]
+        """A probe borrows its row's context, which teaches that the state decides the action."""
+        index = self._labels.indices(count)
+        states, anchors = (part.index_select(0, index) for part in self._labels.columns.values())
+        inputs = self._steps.columns["inputs"].index_select(0, self._labelled_rows[index])
+        inputs[:, : states.shape[1]] = states
+        self._steps.drop_history(inputs)
+        return inputs, anchors
 
     def batch(self, count: int) -> AnchoredBatch:
         batch = self._steps.draw(count)
