@@ -77,6 +77,11 @@ class StackedMlp:
             x = torch.baddbmm(bias.to(dtype), x.to(dtype), weight.mT)
         return x
 
+    @property
+    def last_hidden(self) -> Tensor:
+        """(count, rows, width): what the last forward's final layer was given."""
+        return self._tape[-1][0]
+
     def backward(self, grad: Tensor, accumulate: bool = False) -> None:
         """Set the parameters' `.grad` from the gradient of the last forward's leading rows."""
         store = Tensor.add_ if accumulate else Tensor.copy_

@@ -3,7 +3,7 @@
     python scripts/lifelong_study.py SECTION ... --folder RUN
 
 RUN is a finished run of envs/hopper-lifelong.toml. `changes` and `growth` make their own runs,
-and `alarms` takes any run with an archive.
+and `alarms` takes any run with an archive. detection_study.py measures the detector more widely.
 """
 
 import argparse

@@ -2,12 +2,16 @@
 
 import threading
 from collections.abc import Iterable
+from functools import partial
+from heapq import nlargest, nsmallest
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from blast_agent.errors import BlastError
-from blast_agent.experience.dynamics import DynamicsModel, agreement, as_table
+from blast_agent.experience.dynamics import DynamicsModel, as_table
+from blast_agent.experience.evidence import Contrast, Sign, signs_in
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Transitions
 
@@ -15,14 +19,15 @@ HELD_ROWS = 1000  # the model learns only from older ones, so a change cannot sl
 _WINDOW = 800
 _UPDATES_PER_ROW = 0.24
 _FIRST_ROWS = 2000  # get five times the updates, and raise no alarm
-# The agreement that raises an alarm, for errors' shift, gain and size. A young model needs more.
-_THRESHOLDS = np.array([[0.55], [0.45], [0.45]])
-_YOUTH_MARGINS = np.array([[0.45], [0.1], [0.1]])
-_YOUTH_ROWS = 10_000
-_LEAST_FAMILIARITY = 0.3
-# A wrong merge loses a task, and a missed one only takes room.
-_RECOGNITION_THRESHOLDS = np.array([[0.35], [0.25], [0.5]])
-_RECOGNITION_ROWS = 8000
+# The contrast that raises an alarm, for each kind of sign. A young model needs more.
+_THRESHOLDS = np.array([0.27, 0.24, 0.24, 0.06])
+_YOUTH_MARGINS = np.array([0.14, 0.1, 0.08, 0.06])
+_YOUTH_ROWS = 4000
+_SUSPECTS = 4  # signs, each at the cost of a regression
+# A visit is of a known task if its contrast is under this share of an alarm's. A wrong merge
+# loses a task and a missed one only takes room, so a short visit, which shows less, must be closer.
+_VISIT_ROWS, _TOLERANCES = (2500, 12_000), (0.55, 0.8)
+_POOL_ROWS, _SAMPLE_ROWS = 8000, 1000
 _CROSS_EXAMINED = 2  # tasks, each at the cost of a model
 _LEAST_UPDATES = 4000
 
@@ -32,13 +37,17 @@ def refuse_images(spaces: Spaces) -> None:
         raise BlastError("boundaries cannot be detected in images: announce them")
 
 
+def _suspicion(thresholds: Array, sign: Sign) -> float:
+    return float(abs(sign.agreement) / thresholds[sign.kind])
+
+
 class Detector:
     def __init__(self, spaces: Spaces, env_count: int, seed: int):
         self._spaces, self._env_count, self._seed = spaces, env_count, seed
         self._model = DynamicsModel(spaces, seed)
         self._lock = threading.Lock()  # recognition runs on another thread
         self._held: list[Array] = []
-        self._evidence: list[Array] = []
+        self._tallies: list[Array] = []  # of the latest held blocks
 
     def catch_up(self, columns: Any) -> None:
         """Learn from rows that are known to be of this task."""
@@ -59,26 +68,29 @@ class Detector:
             model.train(min(round(len(oldest) * _UPDATES_PER_ROW * haste), 1000) or 1)
         if model.count < _FIRST_ROWS:
             return None
-        self._evidence = [*self._evidence, model.evidence(table, self._env_count)]
-        del self._evidence[: -len(self._held)]
-        evidence = np.concatenate(self._evidence)
-        if len(evidence) < _WINDOW:
+        self._tallies.append(model.evidence(table, self._env_count).tally())
+        del self._tallies[: -len(self._held)]
+        blocks = 1 + sum(np.cumsum([*map(len, self._held)][::-1]) < _WINDOW)
+        if len(self._tallies) < blocks:
             return None
         thresholds = _THRESHOLDS + _YOUTH_MARGINS / (1 + model.count / _YOUTH_ROWS)
-        window = evidence[-_WINDOW:].copy()
-        if (np.abs(agreement(window)) < thresholds).all():
+        return self._confirm(signs_in(np.sum(self._tallies[-blocks:], 0)), thresholds)
+
+    def _confirm(self, signs: list[Sign], thresholds: Array) -> int | None:
+        """Agreement is cheap and easily fooled, so it only says which signs to contrast."""
+        suspicion = partial(_suspicion, thresholds)
+        suspects = [sign for sign in nlargest(_SUSPECTS, signs, suspicion) if suspicion(sign) > 1]
+        if not suspects:
             return None
-        # A learner that settles into a new posture repeats one error hundreds of times.
-        familiarity = model.familiarity(np.concatenate(self._held)[-_WINDOW:])
-        window[:, :, 1] *= familiarity[:, None, None]
-        levels = agreement(window) / thresholds
-        kind, outcome = np.unravel_index(np.abs(levels).argmax(), levels.shape)
-        if abs(levels[kind, outcome]) < 1 or familiarity.mean() < _LEAST_FAMILIARITY:
-            return None
-        # CUSUM's estimate: the change began where the votes since then add up highest.
-        votes, weights = evidence[::-1, kind, :, outcome].T
-        excess = weights * (votes * np.sign(levels[kind, outcome]) - thresholds[kind] * 0.75)
-        return int(np.cumsum(excess).argmax()) + 1
+        model, held = self._model, np.concatenate(self._held)
+        known, new = model.evidence(model.known_rows()), model.evidence(held, self._env_count)
+        contrast = Contrast(known, new, _WINDOW)
+        for sign in suspects:
+            verdict = contrast.verdict(sign)
+            if abs(verdict.level) > thresholds[sign.kind]:
+                # CUSUM's estimate: the change began where the leads since then add up highest.
+                return int(np.cumsum(verdict.leads[::-1]).argmax()) + 1
+        return None
 
     def _ripen(self) -> Array | None:
         """Train the model enough to judge, however short the visit. Gives a sample of its rows."""
@@ -87,33 +99,34 @@ class Detector:
         if not self._model.count:
             return None
         self._model.train(max(_LEAST_UPDATES - self._model.updates, 0))
-        return self._model.sample()
+        return self._model.sample(_SAMPLE_ROWS)
+
+    def _difference(self, pool: Array, own_rows: Array) -> float:
+        """The strongest sign of a change from the pool to this visit, as a share of an alarm's."""
+        model = DynamicsModel(self._spaces, self._seed)
+        model.add(np.random.default_rng(self._seed).permutation(pool))
+        model.train(_LEAST_UPDATES)
+        new = model.evidence(own_rows)
+        contrast = Contrast(model.evidence(model.known_rows()), new, len(own_rows))
+        signs = signs_in(new.tally())
+        return float(max(abs(contrast.verdict(s).level) / _THRESHOLDS[s.kind] for s in signs))
 
     def recognise(self, pools: Iterable[tuple[str, Transitions]]) -> str | None:
         """The known task that this one is, if any.
 
-        A model errs on states that it has not met, whatever their task. But only a real difference
-        makes each task's model err on the other's rows in the same outcome, and in opposite ways.
+        This visit's model picks the likeliest pools, and a model of each then judges the visit.
         """
-        closest: list[tuple[float, str, Array, Array]] = []
+        closest: list[tuple[float, str, Array]] = []
         own_rows = None
         for name, pool in pools:
-            table = as_table(self._spaces, pool[:: len(pool) // _RECOGNITION_ROWS + 1].columns())
+            table = as_table(self._spaces, pool[:: len(pool) // _POOL_ROWS + 1].columns())
             with self._lock:
                 if own_rows is None and (own_rows := self._ripen()) is None:
                     return None
-                ours = agreement(self._model.evidence(table))
-            closest.append((np.abs(ours / _THRESHOLDS).max(), name, table, ours))
-            closest = sorted(closest, key=lambda entry: entry[0])[:_CROSS_EXAMINED]
-        differences = {}
-        for _, name, table, ours in closest:
-            model = DynamicsModel(self._spaces, self._seed)
-            model.add(np.random.default_rng(self._seed).permutation(table))
-            model.train(_LEAST_UPDATES)
-            assert own_rows is not None
-            theirs = agreement(model.evidence(own_rows))
-            mutual = np.minimum(np.abs(ours), np.abs(theirs))
-            mutual[:2] *= ours[:2] * theirs[:2] < 0  # a size has no sign
-            differences[name] = (mutual / _RECOGNITION_THRESHOLDS).max()
-        same = [name for name, difference in differences.items() if difference < 1]
-        return min(same, key=differences.__getitem__, default=None)
+                signs = signs_in(self._model.evidence(table).tally())
+            closest.append((max(_suspicion(_THRESHOLDS, sign) for sign in signs), name, table))
+            closest = nsmallest(_CROSS_EXAMINED, closest, itemgetter(0))
+        if own_rows is None:
+            return None
+        difference, name = min((self._difference(rows, own_rows), n) for _, n, rows in closest)
+        return name if difference < np.interp(self._model.count, _VISIT_ROWS, _TOLERANCES) else None

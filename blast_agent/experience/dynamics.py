@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blast_agent.experience.evidence import Evidence
 from blast_agent.precision import hidden_dtype
 from blast_agent.spaces import Spaces
 from blast_agent.stacked_mlp import StackedMlp
@@ -20,6 +21,7 @@ _LEARNING_RATE = 3e-3
 _AVERAGING = 0.02  # Adam's jitter would look like a change of physics
 _CAPACITY = 2**22  # numbers; older rows are then replaced at random
 _RECENT_ROWS = 3000  # half of each batch, so that the model keeps up with the learner
+_KNOWN_RECENT, _KNOWN_OLDER = 500, 300
 _LEAST_LOG_SCALE = -6.0
 
 
@@ -42,6 +44,10 @@ def _ensemble(sizes: list[int], seed: int) -> tuple[StackedMlp, list[nn.Paramete
         bound = 1 / math.sqrt(layer.in_features)
         parameters += [nn.init.uniform_(p, -bound, bound, generator) for p in layer.parameters()]
     return StackedMlp(layers, _MEMBERS, hidden_dtype("auto", torch.device("cpu"))), parameters  # type: ignore[return-value]
+
+
+def _spaced(rows: Array, count: int) -> Array:
+    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int)]
 
 
 class DynamicsModel:
@@ -71,10 +77,14 @@ class DynamicsModel:
         self._sums += [table.sum(0, dtype=float), np.square(table, dtype=float).sum(0)]
         self.count += len(table)
 
-    def sample(self) -> Array:
-        """A few thousand rows from all of its experience."""
-        stored = min(self.count, len(self._rows) - _RECENT_ROWS)
-        return self._rows[_RECENT_ROWS:][: stored : stored // _RECENT_ROWS + 1].copy()
+    def sample(self, count: int) -> Array:
+        """Rows from all of its experience."""
+        return _spaced(self._rows[_RECENT_ROWS:][: self.count], count)
+
+    def known_rows(self) -> Array:
+        """A few hundred rows that it has learned from, most of them lately."""
+        recent = self._rows[: min(self.count, _RECENT_ROWS)]
+        return np.concatenate([_spaced(recent, _KNOWN_RECENT), self.sample(_KNOWN_OLDER)])
 
     def _standardised(self, table: Array) -> tuple[Tensor, Tensor]:
         mean, square = self._sums / self.count
@@ -103,15 +113,11 @@ class DynamicsModel:
             self._average.flat.lerp_(self._network.flat, _AVERAGING)
 
     @torch.no_grad()
-    def evidence(self, table: Array, stride: int = 1) -> Array:
-        """(N, 3, 2, outcomes): for three signs of a change, each row's vote in [-1, 1] and weight.
-
-        Gravity or a new reward shifts errors to one side. Mass or gearing makes them follow the
-        effect of the action, which is measured against the action `stride` rows before. Any
-        large change makes them large.
-        """
+    def evidence(self, table: Array, stride: int = 1) -> Evidence:
+        """The effect of a row's action is measured against the action `stride` rows before."""
         inputs, outcomes = self._standardised(table)
         mean, log_scale = self._average.forward(inputs).chunk(2, 2)
+        features = self._average.last_hidden[0].float()
         inputs[:, self._states :] = inputs[:, self._states :].roll(stride, 0)
         effect = (mean - self._average.forward(inputs).chunk(2, 2)[0]).mean(0)
         # Where the members disagree the state is new, and an error there says little.
@@ -119,21 +125,4 @@ class DynamicsModel:
         error = (outcomes - mean.mean(0)) * precision
         # An outcome that never varied is predicted to within a constant, which is no evidence.
         error[:, (outcomes == 0).all(0)] = 0
-        vote = error.tanh()
-        shift = torch.stack([vote, precision], 1)
-        gain = torch.stack([vote * effect.sign(), precision * effect.abs()], 1)
-        size = torch.stack([(error / 4).square().tanh(), torch.ones_like(error)], 1)
-        return torch.stack([shift, gain, size], 1).numpy()
-
-    def familiarity(self, table: Array) -> Array:
-        """In (0, 1]: low for rows that crowd a spot where the model has seen few."""
-        known = np.concatenate([self._rows[: min(self.count, _RECENT_ROWS)], self.sample()])
-        own, others = (self._standardised(rows)[0][:, : self._states] for rows in (table, known))
-        crowd, seen = ((torch.cdist(own, states) < 1).sum(1) for states in (own, others))
-        return ((seen + 1) / crowd.clamp(min=1)).clamp(max=1).numpy()
-
-
-def agreement(evidence: Array) -> Array:
-    """(3, outcomes) weighted means of the votes: near 0 on the task that the model knows."""
-    votes, weights = evidence[:, :, 0], evidence[:, :, 1]
-    return np.asarray((votes * weights).sum(0) / (weights.sum(0) + 1e-12))
+        return Evidence.of(error.numpy(), precision.numpy(), effect.numpy(), features.numpy())
