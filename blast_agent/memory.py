@@ -208,7 +208,8 @@ class Memory:
                 owner.improving.wait()
                 retraining.ensure_policy(owner, resolved)
                 parallel = settings.get("workers") or workers.count
-                return tuner.tune(owner, resolved, workers, parallel, count, deadline)
+                found = tuner.best_weights(owner, resolved, workers, parallel, count, deadline)
+                return tuner.adopt(owner, resolved, found)
 
     def posterior(self, beta: float = DEFAULT_BETA) -> Posterior:
         """What the trials so far say about λ."""

@@ -110,6 +110,22 @@ def test_a_stream_is_learned_once_for_all_methods_and_survives_being_stopped(tmp
     assert len(list(tmp_path.glob("c/*.pdf"))) == 3
 
 
+def test_each_online_seed_learns_anew_and_has_its_own_references(tmp_path):
+    (tmp_path / "s.toml").write_text(STREAM.replace("reference = 999, steps = 800", "steps = 200"))
+    options = {"seeds": [0, 1], "online_seeds": [4, 5], "final_only": True}
+    results = compare(tmp_path / "s.toml", tmp_path / "c", ["actors"], **options)
+    lines = {(line["online_seed"], line["seed"]): line for line in results["seeds"]}
+    assert list(lines) == [(4, 0), (4, 1), (5, 0), (5, 1)]
+    assert len({line["measures"]["return/earth"] for line in lines.values()}) == 4
+    for (online_seed, _), line in lines.items():
+        memory = Memory(tmp_path / "c" / line["run_folder"])
+        assert memory.status()["stream"]["memory"]["seed"] == online_seed
+        own = memory.tasks[0].normalise(line["measures"]["return/earth"])
+        assert line["matrix"]["moon"]["earth"] == pytest.approx(own)
+    mean = np.mean([line["measures"]["return/earth"] for line in lines.values()])
+    assert by_method(results)["actors", None]["return/earth"] == pytest.approx(mean)
+
+
 def test_a_users_heuristic_is_rescored_from_the_archive_and_again_when_it_changes(tmp_path):
     agent = SAC("MlpPolicy", make_slider(), policy_kwargs={"net_arch": [8]}, seed=0)
     with Memory(tmp_path / "run") as memory:

@@ -16,6 +16,8 @@ from support import TINY, Witness, assert_witnessed, cli_json, make_slider, runn
 from blast_agent import BlastCallback, BlastError, Memory
 from blast_agent.envs.stream import Stream
 from blast_agent.envs.world import Schedule, World
+from blast_agent.experience.evidence import SHIFT, Contrast, Evidence, signs_in
+from blast_agent.online.runner import run_stream
 from blast_agent.store.folder import RunFolder
 
 DETECT = {"boundaries": "detect", "prune": 0.0, "retrain": "never", "probes": 0, **TINY}
@@ -97,6 +99,39 @@ def test_detection_raises_no_alarm_in_learning_and_leaves_the_learner_alone(tmp_
     blast = BlastCallback(tmp_path, **DETECT)
     torch.testing.assert_close(train(blast), train(None), rtol=0, atol=0)
     assert [task.rows_seen for task in blast.memory.tasks] == [6000]
+
+
+@pytest.mark.parametrize("shift", [0, 0.8])
+def test_errors_that_the_state_explains_are_no_change(shift):
+    rng = np.random.default_rng(0)
+
+    def evidence(states, added=0):
+        error = states[:, :1] + rng.normal(0, 0.3, (len(states), 1)) + added
+        features = np.hstack([states, np.tanh(states)])
+        return Evidence.of(*map(np.float32, (error, error * 0 + 1, error * 0, features)))
+
+    known = evidence(rng.uniform(-2, 2, (800, 2)))
+    new = evidence(rng.uniform(0, 2, (1000, 2)), shift * (np.arange(1000) >= 200)[:, None])
+    sign = next(sign for sign in signs_in(new.tally()) if sign.kind == SHIFT)
+    verdict = Contrast(known, new, 800).verdict(sign)
+    assert sign.agreement > 0.4
+    if shift:
+        assert verdict.level > 0.2
+        assert np.cumsum(verdict.leads[::-1]).argmax() == pytest.approx(800, abs=20)
+    else:
+        assert abs(verdict.level) < 0.03
+
+
+def test_a_heavier_hopper_is_noticed_and_its_short_visit_is_not_merged(tmp_path):
+    tasks = [{"gravity": 10, "steps": 12_000}, {"gravity": 10, "mass": 1.3, "steps": 1600}]
+    learner = {"net_arch": [8], "learning_starts": 20_000}
+    memory = {"retrain": "never", "episodes": 2, "probes": 0}
+    stream = {"env": "Hopper-v5", "boundaries": "detect", "learner": learner, "memory": memory}
+    status = run_stream(Stream.parse(stream | {"tasks": tasks}), tmp_path, print).status()
+    (boundary,) = status["boundaries"]
+    assert 12_000 < boundary["noticed"] <= 13_000
+    assert boundary["began"] == pytest.approx(12_000, abs=150)
+    assert [task["revision"] for task in status["tasks"]] == [1, 1]
 
 
 def test_detection_goes_with_no_other_kind_of_boundary(tmp_path):

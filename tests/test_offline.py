@@ -1,6 +1,7 @@
 """d3rlpy changes torch's global settings when imported, so these checks run in a worker."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -43,6 +44,27 @@ def critic_gradient_error(precision):
 def test_the_critics_gradient_is_d3rlpys_own(in_worker):
     assert in_worker(critic_gradient_error, "fp32") < 1e-4
     assert in_worker(critic_gradient_error, "bf16") < 0.05
+
+
+def cloning_batch_of_marked_rows():
+    import torch
+
+    from blast_agent.offline.batches import Lesson, TrainingRows
+
+    def marked(label):
+        probes = np.full((len(ROWS), 3, 1), 127 * label, np.int8)
+        return replace(ROWS, local_actions=ROWS.actions * 0 + 1 + 2 * label, probe_actions=probes)
+
+    lessons = [Lesson(marked(-1), (0.1, 0.1), np.arange(300) < 7), Lesson(marked(1), (0.1, 0.1))]
+    rows = TrainingRows(lessons, SPACES, "task", torch.device("cpu"))
+    inputs, anchors = rows.cloning_batch(2000)
+    return (inputs * rows.scale + rows.mean).numpy(), anchors.numpy()
+
+
+def test_a_probe_is_cloned_in_its_own_rows_context(in_worker):
+    inputs, anchors = in_worker(cloning_batch_of_marked_rows)
+    assert inputs[:, 3] - inputs[:, 2] == pytest.approx(anchors[:, 0])
+    assert len(np.unique(inputs[anchors[:, 0] < 0], axis=0)) == 7 * 4
 
 
 def plain_cql_actions(discrete):

@@ -12,8 +12,9 @@ from blast_agent.comparison.estimate import phase_seconds
 from blast_agent.comparison.plan import Cell, Existing, Job, Request, Selection, phases, plan
 from blast_agent.comparison.results import collect
 from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.envs.world import common_spaces
 from blast_agent.errors import BlastError
-from blast_agent.pipeline.environments import Environments, TaskEnvFactory, fitted
+from blast_agent.pipeline.environments import Environments, TaskEnvFactory
 from blast_agent.pipeline.owner import default_workers
 from blast_agent.reporting.comparison import write_comparison
 from blast_agent.reporting.summary import Summary
@@ -39,10 +40,9 @@ def _world(
         if not any(task.learned and task.name in environments for task in source.tasks):
             raise BlastError("no playable task was learned, so there is nothing to retain")
     else:
-        descriptions = {task.name: task.description for task in source.stream.tasks}
-        made = {name: EnvSnapshot.of(d.make) for name, d in descriptions.items()}
-        spaces = next(iter(made.values())).spaces()
-        environments.update({name: fitted(env, spaces, name) for name, env in made.items()})
+        visits = source.stream.tasks
+        spaces = common_spaces(visits)
+        environments.update({task.name: EnvSnapshot.of(task.description.make) for task in visits})
     for cell in cells:
         cell.selection.settings.training.require_actions(spaces.discrete)
     return spaces, environments

@@ -10,6 +10,7 @@ import gymnasium
 from blast_agent.envs.description import EnvDescription
 from blast_agent.envs.stream import StreamTask
 from blast_agent.errors import BlastError
+from blast_agent.spaces import Spaces
 
 _DRIFT_LEVELS = 100  # each costs a new simulator
 _USUAL = {"gravity": None, "mass": 1.0, "friction": 1.0}
@@ -21,6 +22,16 @@ def _changes(before: StreamTask, after: StreamTask) -> dict[str, tuple[Any, Any]
         for key, usual in _USUAL.items()
     }
     return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def common_spaces(visits: Sequence[StreamTask]) -> Spaces:
+    spaces = None
+    for name, description in {task.name: task.description for task in visits}.items():
+        with description.make() as env:
+            spaces = spaces or Spaces.of(env)
+            spaces.require(Spaces.of(env), f"task {name!r}")
+    assert spaces is not None
+    return spaces
 
 
 class Schedule:

@@ -11,21 +11,19 @@ from stable_baselines3.common.logger import Logger
 from blast_agent.callbacks.watch import Step
 from blast_agent.envs.description import EnvFactory
 from blast_agent.envs.stream import Stream, StreamTask
-from blast_agent.envs.world import Schedule, World
+from blast_agent.envs.world import Schedule, World, common_spaces
 from blast_agent.experience.detection import refuse_images
 from blast_agent.memory import Memory
 from blast_agent.online.checkpoints import CheckpointingCallback
 from blast_agent.online.learners import LearnerLog, learned_state, learner_for
 from blast_agent.online.resuming import finished_visits, take_up
 from blast_agent.online.transfer import begin
-from blast_agent.pipeline.boundaries import improve
-from blast_agent.pipeline.budget import check_budget
+from blast_agent.pipeline.boundaries import improve, require_fit
 from blast_agent.pipeline.owner import owner_of
 from blast_agent.precision import available_device
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import resolve
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
 from blast_agent.tuning.workers import Listener
 
 _CURVE_POINTS = 10  # for each visit, at least
@@ -41,16 +39,6 @@ class _Progress(BaseCallback):
         if self.n_calls % 50 == 1 or self._done >= self._total:
             self._listener(self._stage, min(self._done, self._total), self._total)
         return True
-
-
-def _common_spaces(visits: list[StreamTask]) -> Spaces:
-    spaces = None
-    for name, description in {task.name: task.description for task in visits}.items():
-        with description.make() as env:
-            spaces = spaces or Spaces.of(env)
-            spaces.require(Spaces.of(env), f"task {name!r}")
-    assert spaces is not None
-    return spaces
 
 
 class _Run:
@@ -134,10 +122,9 @@ class _Run:
 def run_stream(stream: Stream, out: Path, listener: Listener, resume: bool = False) -> Memory:
     visits, memory, owner = stream.visits(), Memory(out), owner_of(out)
     options = stream.memory.model_dump(exclude_unset=True) | {"seed": stream.seed}
-    settings, spaces = resolve(options)[0], _common_spaces(visits)
+    settings, spaces = resolve(options)[0], common_spaces(visits)
     available_device(settings.device)
-    check_budget(settings, spaces)
-    settings.training.require_actions(spaces.discrete)
+    require_fit(settings, spaces)
     if stream.boundaries == "detect":
         refuse_images(spaces)
     run = _Run(stream, memory, options, settings, listener)

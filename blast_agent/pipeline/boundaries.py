@@ -12,7 +12,7 @@ from blast_agent.pipeline.budget import check_budget, enforce_budget
 from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.pipeline.owner import Owner, default_workers
 from blast_agent.pipeline.retraining import draw_policy, ensure_policy
-from blast_agent.pipeline.tuner import tune
+from blast_agent.pipeline.tuner import adopt, best_weights
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import BUILT_IN
 from blast_agent.selection.weights import Weights
@@ -21,10 +21,14 @@ from blast_agent.spaces import Spaces
 from blast_agent.store.records import Boundary, Measurement, Returns, Start, Task, TaskRecord
 
 
-def admit(owner: Owner, task: Task, spaces: Spaces, settings: Settings) -> None:
-    """Refuse a task that does not fit the folder, before any work goes into it."""
+def require_fit(settings: Settings, spaces: Spaces) -> None:
     check_budget(settings, spaces)
     settings.training.require_actions(spaces.discrete)
+
+
+def admit(owner: Owner, task: Task, spaces: Spaces, settings: Settings) -> None:
+    """Refuse a task that does not fit the folder, before any work goes into it."""
+    require_fit(settings, spaces)
     if not owner.folder.exists():
         return
     with owner.folder.read() as catalog:
@@ -144,7 +148,8 @@ def improve(owner: Owner, settings: Settings, boundary: int) -> None:
         if owner.boundaries == boundary:
             parallel = settings.workers or max(default_workers() - 1, 1)
             workers = owner.trainers(settings.workers)
-            tune(owner, settings, workers, parallel, settings.trials, in_all=True)
+            found = best_weights(owner, settings, workers, parallel, settings.trials, in_all=True)
+            adopt(owner, settings, found)
 
     owner.improving.submit("retraining", refresh)
     if settings.trials:

@@ -211,17 +211,8 @@ def best_weights(
     return Tuned(run.new, winner, winner != incumbent, reason, steps)
 
 
-def tune(
-    owner: Owner,
-    settings: Settings,
-    workers: Executor,
-    parallel: int,
-    trials: float,
-    deadline: float = math.inf,
-    in_all: bool = False,
-) -> Tuned:
+def adopt(owner: Owner, settings: Settings, found: Tuned) -> Tuned:
     """A new λ from `best_weights` is adopted only if its policy wins promotion."""
-    found = best_weights(owner, settings, workers, parallel, trials, deadline, in_all)
     if not found.adopted:
         return found
     outcome = retrain(owner, settings, weights=found.weights)
