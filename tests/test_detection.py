@@ -11,13 +11,25 @@ import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
-from support import TINY, Witness, assert_witnessed, cli_json, make_slider, running, wait_for
+from support import (
+    TINY,
+    Witness,
+    assert_witnessed,
+    cli_json,
+    expert_data,
+    make_slider,
+    running,
+    wait_for,
+)
 
 from blast_agent import BlastCallback, BlastError, Memory
 from blast_agent.envs.stream import Stream
 from blast_agent.envs.world import Schedule, World
+from blast_agent.experience.arrays import to_transitions
+from blast_agent.experience.detection import Detector
 from blast_agent.experience.evidence import SHIFT, Contrast, Evidence, signs_in
 from blast_agent.online.runner import run_stream
+from blast_agent.spaces import Spaces
 from blast_agent.store.folder import RunFolder
 
 DETECT = {"boundaries": "detect", "prune": 0.0, "retrain": "never", "probes": 0, **TINY}
@@ -132,6 +144,15 @@ def test_a_heavier_hopper_is_noticed_and_its_short_visit_is_not_merged(tmp_path)
     assert 12_000 < boundary["noticed"] <= 13_000
     assert boundary["began"] == pytest.approx(12_000, abs=150)
     assert [task["revision"] for task in status["tasks"]] == [1, 1]
+
+
+@pytest.mark.parametrize(("first", "last", "name"), [(0.7, 1.7, "known"), (2.5, 3.5, None)])
+def test_a_visit_that_drifts_through_a_known_task_extends_it(first, last, name):
+    spaces = Spaces.of(make_slider())
+    visit = Detector(spaces, 1, 0)
+    for seed, gain in enumerate(np.linspace(first, last, 10), 1):
+        visit.catch_up(to_transitions(expert_data(gain, 200, seed), spaces).columns())
+    assert visit.recognise([("known", to_transitions(expert_data(), spaces))]) == name
 
 
 def test_detection_goes_with_no_other_kind_of_boundary(tmp_path):

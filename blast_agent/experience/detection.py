@@ -11,7 +11,7 @@ import numpy as np
 
 from blast_agent.errors import BlastError
 from blast_agent.experience.dynamics import DynamicsModel, as_table
-from blast_agent.experience.evidence import Contrast, Sign, signs_in
+from blast_agent.experience.evidence import SIZE, Contrast, Sign, signs_in
 from blast_agent.spaces import Spaces
 from blast_agent.transitions import Array, Transitions
 
@@ -27,6 +27,10 @@ _SUSPECTS = 4  # signs, each at the cost of a regression
 # A visit is of a known task if its contrast is under this share of an alarm's. A wrong merge
 # loses a task and a missed one only takes room, so a short visit, which shows less, must be closer.
 _VISIT_ROWS, _TOLERANCES = (2500, 12_000), (0.55, 0.8)
+# Drift ends each visit about as soon as an alarm is possible. So that its tasks stay few, such a
+# visit also extends any task that it does not contradict.
+_PASSING_ROWS = range(_FIRST_ROWS, 2 * _FIRST_ROWS)
+_CONTRADICTIONS = (0.3, 0.22, 0.5, 0.22)
 _POOL_ROWS, _SAMPLE_ROWS = 8000, 1000
 _CROSS_EXAMINED = 2  # tasks, each at the cost of a model
 _LEAST_UPDATES = 4000
@@ -107,9 +111,21 @@ class Detector:
         model.add(np.random.default_rng(self._seed).permutation(pool))
         model.train(_LEAST_UPDATES)
         new = model.evidence(own_rows)
-        contrast = Contrast(model.evidence(model.known_rows()), new, len(own_rows))
         signs = signs_in(new.tally())
+        if self._model.count in _PASSING_ROWS and not self._contradicts(pool, signs):
+            return 0.0
+        contrast = Contrast(model.evidence(model.known_rows()), new, len(own_rows))
         return float(max(abs(contrast.verdict(s).level) / _THRESHOLDS[s.kind] for s in signs))
+
+    def _contradicts(self, pool: Array, theirs: list[Sign]) -> bool:
+        """Each model errs on the other's rows in the same outcome, and in opposite ways."""
+        with self._lock:
+            ours = signs_in(self._model.evidence(pool).tally())
+        return any(
+            min(abs(a.agreement), abs(b.agreement)) > _CONTRADICTIONS[a.kind]
+            and (a.kind == SIZE or a.agreement * b.agreement < 0)
+            for a, b in zip(ours, theirs, strict=True)
+        )
 
     def recognise(self, pools: Iterable[tuple[str, Transitions]]) -> str | None:
         """The known task that this one is, if any.
