@@ -129,7 +129,7 @@ def test_errors_that_the_state_explains_are_no_change(shift):
     assert sign.agreement > 0.4
     if shift:
         assert verdict.level > 0.2
-        assert np.cumsum(verdict.leads[::-1]).argmax() == pytest.approx(800, abs=20)
+        assert verdict.since == pytest.approx(800, abs=20)
     else:
         assert abs(verdict.level) < 0.03
 

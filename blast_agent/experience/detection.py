@@ -23,6 +23,7 @@ _FIRST_ROWS = 2000  # get five times the updates, and raise no alarm
 _THRESHOLDS = np.array([0.27, 0.24, 0.24, 0.06])
 _YOUTH_MARGINS = np.array([0.14, 0.1, 0.08, 0.06])
 _YOUTH_ROWS = 4000
+_REFITS = 3
 _SUSPECTS = 4  # signs, each at the cost of a regression
 # A visit is of a known task if its contrast is under this share of an alarm's. A wrong merge
 # loses a task and a missed one only takes room, so a short visit, which shows less, must be closer.
@@ -92,8 +93,10 @@ class Detector:
         for sign in suspects:
             verdict = contrast.verdict(sign)
             if abs(verdict.level) > thresholds[sign.kind]:
-                # CUSUM's estimate: the change began where the leads since then add up highest.
-                return int(np.cumsum(verdict.leads[::-1]).argmax()) + 1
+                # Rows from before the change dilute the fit, so it is repeated without them.
+                for _ in range(_REFITS):
+                    verdict = Contrast(known, new, verdict.since).verdict(sign)
+                return verdict.since
         return None
 
     def _ripen(self) -> Array | None:

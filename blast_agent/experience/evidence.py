@@ -66,6 +66,11 @@ class Verdict:
     level: float  # in votes
     leads: Array  # of each new row: positive where a change explains it better than none
 
+    @property
+    def since(self) -> int:
+        """CUSUM's estimate: the change began where the leads since then add up highest."""
+        return int(np.cumsum(self.leads[::-1]).argmax()) + 1
+
 
 @dataclass(frozen=True)
 class Contrast:
