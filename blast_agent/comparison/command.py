@@ -40,9 +40,9 @@ def _world(
         if not any(task.learned and task.name in environments for task in source.tasks):
             raise BlastError("no playable task was learned, so there is nothing to retain")
     else:
-        visits = source.stream.tasks
-        spaces = common_spaces(visits)
-        environments.update({task.name: EnvSnapshot.of(task.description.make) for task in visits})
+        spaces = common_spaces(source.stream.tasks)
+        descriptions = {task.name: task.description for task in source.stream.tasks}
+        environments.update({name: EnvSnapshot.of(d.make) for name, d in descriptions.items()})
     for cell in cells:
         cell.selection.settings.training.require_actions(spaces.discrete)
     return spaces, environments
