@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from blast_agent.envs.description import EnvDescription
     from blast_agent.errors import BlastError
     from blast_agent.memory import Memory
-    from blast_agent.online.fast_sac import FastSAC
+    from blast_agent.sb3.fast_sac import FastSAC
 
 __all__ = ["BlastCallback", "BlastError", "EnvDescription", "FastSAC", "Memory", "compare"]
 
@@ -18,7 +18,7 @@ _HOMES = {
     "BlastCallback": "callbacks.blast",
     "BlastError": "errors",
     "EnvDescription": "envs.description",
-    "FastSAC": "online.fast_sac",
+    "FastSAC": "sb3.fast_sac",
     "Memory": "memory",
     "compare": "comparison.command",
 }

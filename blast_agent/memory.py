@@ -13,28 +13,30 @@ from typing import Any, Self
 
 import numpy as np
 
+from blast_agent.core import tuning as tuner
+from blast_agent.core.intake import gather
+from blast_agent.core.training import train
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Transitions
 from blast_agent.errors import BlastError, FolderBusyError, unknown
-from blast_agent.offline.policy import MemoryPolicy
-from blast_agent.pipeline import retraining, tuner
+from blast_agent.pipeline import retraining
 from blast_agent.pipeline.boundaries import absorb, admit
-from blast_agent.pipeline.candidates import train
 from blast_agent.pipeline.environments import TaskEnvFactory
-from blast_agent.pipeline.intake import gather
 from blast_agent.pipeline.owner import owner_of
-from blast_agent.reporting import export, video
+from blast_agent.policy import export
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.reporting import video
 from blast_agent.reporting.summary import Summary, heuristic_names, summarise
+from blast_agent.runtime.cluster import ray_workers
+from blast_agent.runtime.workers import Listener
 from blast_agent.schema import given
 from blast_agent.seeds import derive, generator
 from blast_agent.selection.methods import find_pruner
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import RECIPES, Settings
-from blast_agent.spaces import Spaces
 from blast_agent.store.files import unlinked
 from blast_agent.store.records import PolicyRecord, TaskRecord
-from blast_agent.transitions import Transitions
-from blast_agent.tuning.cluster import ray_workers
 from blast_agent.tuning.posterior import DEFAULT_BETA, Posterior
-from blast_agent.tuning.workers import Listener
 
 DEFAULT_ROLLOUT_STEPS = 50_000
 _CONSOLIDATION_ONLY = {
@@ -344,7 +346,7 @@ class Memory:
         self, model: Any, *, task: str | None = None, updates: int = 2000, seed: int = 0
     ) -> None:
         """Train an SB3 model's actor to act as the memory policy does, on every task or on one."""
-        from blast_agent.offline.warm_start import distil
+        from blast_agent.sb3.warm_start import distil
 
         policy = self.policy()
         policy.spaces.in_sb3.require(Spaces.of(model, policy.spaces.frame_stack), "the model")

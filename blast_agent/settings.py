@@ -180,7 +180,7 @@ class Settings(Schema):
         return Recipe(**recipe)
 
     @property
-    def for_stand_in(self) -> Recipe:
+    def for_fitted_agent(self) -> Recipe:
         """The CQL that replaces an agent or a Q-function that is not at hand."""
         return self.updated(algo="cql", context="none").training
 

@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from blast_agent.tuning.workers import ENVIRONMENT
+from blast_agent.runtime.workers import ENVIRONMENT
 
 # Peers get the same threads and allocator settings as the product's workers, unless "as shipped".
 if "as shipped" in sys.argv[2]:
@@ -26,17 +26,17 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from blast_agent import BlastCallback, EnvDescription, FastSAC, Memory
-from blast_agent.envs.stream import Learner
-from blast_agent.evaluation.episodes import returns_of
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.experience.sb3_agents import AgentSnapshot
-from blast_agent.online.learners import learner_for
-from blast_agent.pipeline.consolidation import Experience, consolidate
+from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.evaluation import returns_of
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.spaces import Spaces
+from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
 from blast_agent.store.records import Task
+from blast_agent.stream.definition import Learner
+from blast_agent.stream.learners import learner_for
 
 EARTH = EnvDescription(id="Hopper-v5")
 
@@ -64,7 +64,7 @@ def cql_update(variant):
     """Seconds for one update, sampling included."""
     import d3rlpy
 
-    from blast_agent.offline.batches import Lesson
+    from blast_agent.offline.batches import TrainingTask
     from blast_agent.offline.training import ActorTraining
 
     data = random_steps(EARTH, 20_000)
@@ -85,7 +85,7 @@ def cql_update(variant):
     spaces = Spaces.of(EARTH.make())
     recipe = Settings(recipe="paper", precision=variant, updates=101).training
     ticks = []
-    training = ActorTraining({"earth": Lesson(to_transitions(data, spaces))}, spaces, recipe)
+    training = ActorTraining({"earth": TrainingTask(to_transitions(data, spaces))}, spaces, recipe)
     list(training.checkpoints(lambda *_: ticks.append(time.perf_counter())))
     return (ticks[-1] - ticks[0]) / 100
 

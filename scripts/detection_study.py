@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from blast_agent import EnvDescription
-from blast_agent.envs.stream import Learner
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.experience.detection import Detector
-from blast_agent.online.learners import learner_for
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.spaces import Spaces
+from blast_agent.detection.detector import Detector
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
+from blast_agent.stream.definition import Learner
+from blast_agent.stream.learners import learner_for
 
 SMALL = Learner(net_arch=(64, 64), batch_size=128, learning_rate=2e-3, gamma=0.98)
 WORLDS = [  # with the learner, and its ages

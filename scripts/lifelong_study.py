@@ -18,21 +18,21 @@ import psutil
 from stable_baselines3 import SAC
 
 from blast_agent import BlastCallback, EnvDescription, Memory
-from blast_agent.envs.stream import Learner, Stream, StreamTask
-from blast_agent.envs.world import Schedule
-from blast_agent.evaluation.episodes import returns_of
-from blast_agent.evaluation.retention import normalised
-from blast_agent.experience.detection import Detector
-from blast_agent.experience.sb3_agents import AgentSnapshot
-from blast_agent.online.learners import learner_for
-from blast_agent.online.runner import run_stream
-from blast_agent.pipeline.candidates import play, train
+from blast_agent.core.evaluation import returns_of
+from blast_agent.core.retention import normalised
+from blast_agent.core.training import play, train
+from blast_agent.data.spaces import Spaces
+from blast_agent.detection.detector import Detector
 from blast_agent.pipeline.owner import owner_of
 from blast_agent.pipeline.retraining import read_problem
 from blast_agent.pipeline.visit import CURVE_EPISODES
+from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
 from blast_agent.store.records import Archived
+from blast_agent.stream.definition import Learner, Stream, StreamTask
+from blast_agent.stream.learners import learner_for
+from blast_agent.stream.runner import run_stream
+from blast_agent.stream.schedule import Schedule
 
 TRANSFER_STEPS = 25_000  # of each visit
 UNSEEN_GRAVITIES = (2.5, 6.5, 12.5, 17.5)

@@ -8,21 +8,21 @@ import numpy as np
 import safetensors.numpy
 
 from blast_agent import EnvDescription
+from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.retention import normalised
+from blast_agent.core.training import TaskRows, TrainingJob, play, train
+from blast_agent.core.tuning import SCREENING_EPISODES
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.datasets import read_dataset
+from blast_agent.data.transitions import flat_columns
 from blast_agent.envs.snapshot import EnvSnapshot
-from blast_agent.evaluation.retention import normalised
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.experience.datasets import read_dataset
-from blast_agent.experience.rollouts import roll_out
-from blast_agent.experience.sb3_agents import AgentFile
-from blast_agent.pipeline.candidates import Problem, TaskRows, play, train
-from blast_agent.pipeline.consolidation import Experience, consolidate
-from blast_agent.pipeline.tuner import SCREENING_EPISODES
+from blast_agent.sb3.agents import AgentFile
+from blast_agent.sb3.rollouts import roll_out
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import HEURISTIC_NAMES
 from blast_agent.store.records import Task, TaskRecord
-from blast_agent.transitions import flat_columns
 
 MEDIUM_ROWS = 100_000
 
@@ -105,7 +105,7 @@ def _problem(data, seed, options):
         done = consolidate(job, Weights(), None)
         record = TaskRecord(**done.record, pool="0" * 64)
         tasks.append(TaskRows(record, done.pool, done.kept, methods.pruner))
-    return Problem(spaces, tasks, environments, settings.training, seed)
+    return TrainingJob(spaces, tasks, environments, settings.training, seed)
 
 
 def outcome(data, seed, options, weights, screening):

@@ -19,12 +19,12 @@ from selection_jobs import CANDIDATES, Data, outcomes
 
 from blast_agent import Memory
 from blast_agent.pipeline.owner import default_workers
+from blast_agent.runtime.workers import Workers
 from blast_agent.seeds import generator
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import HEURISTIC_NAMES, Recipe
 from blast_agent.store.records import TrialRecord
 from blast_agent.tuning import search
-from blast_agent.tuning.workers import Workers
 
 UNIFORM = Weights(tilt=0)
 NAMES = sorted(HEURISTIC_NAMES)
@@ -156,7 +156,7 @@ def searches(study, trials=24, repeats=4):
 
     winners, means = [], []
     for seed in range(repeats):
-        evidence = search.Evidence(NAMES, [])
+        evidence = search.TrialHistory(NAMES, [])
         while len(evidence.current) < trials:
             proposals = search.propose(evidence, UNIFORM, 2, seed)
             evidence = replace(evidence, current=evidence.current + tried(proposals, seed))

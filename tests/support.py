@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from blast_agent.transitions import Transitions, each, rows_of
+from blast_agent.data.transitions import Transitions, each, rows_of
 
 ROOT = Path(__file__).parent.parent
 QUICK = {"cloning_updates": 400, "updates": 20, "episodes": 8, "restarts": 0}

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import TINY, assert_witnessed, expert_data, log_of, make_slider
 
 from blast_agent import Memory
-from blast_agent.pipeline.budget import shares
+from blast_agent.core.budget import shares
 from blast_agent.settings import Settings
 
 

@@ -23,14 +23,14 @@ from support import (
 )
 
 from blast_agent import BlastCallback, BlastError, Memory
-from blast_agent.envs.stream import Stream
-from blast_agent.envs.world import Schedule, World
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.experience.detection import Detector
-from blast_agent.experience.evidence import SHIFT, Contrast, Evidence, signs_in
-from blast_agent.online.runner import run_stream
-from blast_agent.spaces import Spaces
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.spaces import Spaces
+from blast_agent.detection.detector import Detector
+from blast_agent.detection.signs import SHIFT, Contrast, PredictionErrors, signs_in
 from blast_agent.store.folder import RunFolder
+from blast_agent.stream.definition import Stream
+from blast_agent.stream.runner import run_stream
+from blast_agent.stream.schedule import Schedule, World
 
 DETECT = {"boundaries": "detect", "prune": 0.0, "retrain": "never", "probes": 0, **TINY}
 
@@ -120,7 +120,7 @@ def test_errors_that_the_state_explains_are_no_change(shift):
     def evidence(states, added=0):
         error = states[:, :1] + rng.normal(0, 0.3, (len(states), 1)) + added
         features = np.hstack([states, np.tanh(states)])
-        return Evidence.of(*map(np.float32, (error, error * 0 + 1, error * 0, features)))
+        return PredictionErrors.of(*map(np.float32, (error, error * 0 + 1, error * 0, features)))
 
     known = evidence(rng.uniform(-2, 2, (800, 2)))
     new = evidence(rng.uniform(0, 2, (1000, 2)), shift * (np.arange(1000) >= 200)[:, None])

@@ -10,7 +10,7 @@ from support import ROOT, make_slider, skip_without_its_extra
 from blast_agent import BlastError, EnvDescription
 from blast_agent.cli.streams import stream_from
 from blast_agent.envs.snapshot import EnvSnapshot
-from blast_agent.envs.stream import Stream, read_stream
+from blast_agent.stream.definition import Stream, read_stream
 
 MOON = EnvDescription(id="Hopper-v5", gravity="moon", mass=2, friction=0.5)
 

@@ -18,12 +18,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from support import Witness, assert_witnessed, expert_data, log_of, make_slider
 
 from blast_agent import BlastError
-from blast_agent.experience.arrays import infer_spaces, to_transitions
-from blast_agent.experience.datasets import read_dataset
-from blast_agent.experience.normalisation import Normalisation
-from blast_agent.experience.sb3_agents import AgentFile, AgentSnapshot
-from blast_agent.spaces import Spaces
-from blast_agent.transitions import Transitions, flat_columns
+from blast_agent.data.columns import infer_spaces, to_transitions
+from blast_agent.data.datasets import read_dataset
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Transitions, flat_columns
+from blast_agent.sb3.agents import AgentFile, AgentSnapshot
+from blast_agent.sb3.normalisation import Normalisation
 
 SPACES = Spaces.of(make_slider())
 DATA = expert_data(steps=110)

@@ -7,10 +7,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from support import TINY, Witness, assert_witnessed, make_slider
 
 from blast_agent import BlastCallback, BlastError, Memory
-from blast_agent.envs.stream import Stream
-from blast_agent.experience.sb3_agents import AgentSnapshot
-from blast_agent.online.runner import run_stream
-from blast_agent.spaces import Spaces
+from blast_agent.data.spaces import Spaces
+from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.stream.definition import Stream
+from blast_agent.stream.runner import run_stream
 
 SMALL = {"net_arch": [32], "features_extractor_kwargs": {"features_dim": 32}}
 

@@ -25,11 +25,11 @@ from support import (
 )
 
 from blast_agent import BlastError, FastSAC, Memory
-from blast_agent.evaluation import retention
-from blast_agent.evaluation.episodes import ENDLESS_EPISODE_STEPS, play_episodes
-from blast_agent.offline.policy import belief_floor, updated_belief
+from blast_agent.core import retention
+from blast_agent.core.evaluation import ENDLESS_EPISODE_STEPS, play_episodes
+from blast_agent.data.transitions import each, rows_of
+from blast_agent.policy.memory_policy import belief_floor, updated_belief
 from blast_agent.store.records import Returns
-from blast_agent.transitions import each, rows_of
 
 
 def files_in(folder):

@@ -9,11 +9,11 @@ import pytest
 from support import TINY, expert_data, make_slider
 
 from blast_agent import BlastError, Memory
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.offline.policy import remembered
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.spaces import Spaces
 from blast_agent.pipeline.owner import owner_of
+from blast_agent.policy.memory_policy import remembered
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
 
 SPACES = Spaces.of(make_slider())
 ROWS = to_transitions(expert_data(steps=300), SPACES)
@@ -28,11 +28,11 @@ def critic_gradient_error(precision):
     import torch
     from d3rlpy.algos.qlearning.torch.cql_impl import CQLImpl
 
-    from blast_agent.offline.batches import Lesson, TrainingRows
+    from blast_agent.offline.batches import TrainingRows, TrainingTask
     from blast_agent.offline.cql import create_cql
 
     cpu, gradients = torch.device("cpu"), []
-    batch = TrainingRows([Lesson(ROWS)], SPACES, "none", cpu).batch(100)
+    batch = TrainingRows([TrainingTask(ROWS)], SPACES, "none", cpu).batch(100)
     for update, used in [(CQLImpl.update_critic, "fp32"), (None, precision)]:
         torch.manual_seed(0)
         learner = create_cql(2, SPACES, Settings(recipe="paper", precision=used).training, cpu)
@@ -49,13 +49,16 @@ def test_the_critics_gradient_is_d3rlpys_own(in_worker):
 def cloning_batch_of_marked_rows():
     import torch
 
-    from blast_agent.offline.batches import Lesson, TrainingRows
+    from blast_agent.offline.batches import TrainingRows, TrainingTask
 
     def marked(label):
         probes = np.full((len(ROWS), 3, 1), 127 * label, np.int8)
         return replace(ROWS, local_actions=ROWS.actions * 0 + 1 + 2 * label, probe_actions=probes)
 
-    lessons = [Lesson(marked(-1), (0.1, 0.1), np.arange(300) < 7), Lesson(marked(1), (0.1, 0.1))]
+    lessons = [
+        TrainingTask(marked(-1), (0.1, 0.1), np.arange(300) < 7),
+        TrainingTask(marked(1), (0.1, 0.1)),
+    ]
     rows = TrainingRows(lessons, SPACES, "task", torch.device("cpu"))
     inputs, anchors = rows.cloning_batch(2000)
     return (inputs * rows.scale + rows.mean).numpy(), anchors.numpy()
@@ -70,7 +73,7 @@ def test_a_probe_is_cloned_in_its_own_rows_context(in_worker):
 def plain_cql_actions(discrete):
     import torch
 
-    from blast_agent.offline.batches import Lesson
+    from blast_agent.offline.batches import TrainingTask
     from blast_agent.offline.training import ActorTraining
 
     spaces = Spaces.of(make_slider({"discrete": discrete}))
@@ -80,7 +83,9 @@ def plain_cql_actions(discrete):
     changes |= {"action_samples": 2, "actor_learning_rate": 1e-3}
     recipe = Settings(recipe="paper").training.model_copy(update=changes)
     torch.manual_seed(0)
-    policies = list(ActorTraining({"a": Lesson(rows)}, spaces, recipe).checkpoints(lambda *_: None))
+    policies = list(
+        ActorTraining({"a": TrainingTask(rows)}, spaces, recipe).checkpoints(lambda *_: None)
+    )
     return len(policies), policies[-1].predict(np.array([[4.0, 20.0], [6.0, 20.0]]))[0].ravel()
 
 
@@ -111,8 +116,8 @@ def transformer_error():
     """Over an episode longer than its window, against d3rlpy's network on the same steps."""
     import torch
 
-    from blast_agent.offline.transformer import TransformerPolicy
     from blast_agent.offline.transformer_training import Transformer
+    from blast_agent.policy.transformer import TransformerPolicy
 
     torch.manual_seed(0)
     recipe = Settings(algo="dt", updates=60).training
@@ -148,7 +153,7 @@ def belief_against_habit():
     """Each task has its own habit of action, and then each is played with the other's."""
     import torch
 
-    from blast_agent.offline.batches import Lesson
+    from blast_agent.offline.batches import TrainingTask
     from blast_agent.offline.training import ActorTraining
 
     def steps(drift, habit, seed):
@@ -162,7 +167,7 @@ def belief_against_habit():
         )
 
     torch.manual_seed(0)
-    lessons = {"a": Lesson(steps(0, 0.2, 0)), "b": Lesson(steps(0.03, 1.8, 1))}
+    lessons = {"a": TrainingTask(steps(0, 0.2, 0)), "b": TrainingTask(steps(0.03, 1.8, 1))}
     recipe = Settings(algo="bc", cloning_updates=1500).training
     policy = next(ActorTraining(lessons, SPACES, recipe).checkpoints(lambda *_: None))
     rows = steps(0, 1.8, 2)

@@ -9,8 +9,8 @@ import pytest
 from support import ROOT, cli_json, logged, python, running, wait_for
 
 from blast_agent import Memory
-from blast_agent.online.checkpoints import read_checkpoint
 from blast_agent.store.folder import RunFolder
+from blast_agent.stream.checkpoints import read_checkpoint
 
 STREAM = """
 env = "Pendulum-v1"
@@ -76,10 +76,10 @@ def test_a_resumed_learner_has_the_same_buffer_weights_and_generators(tmp_path):
     import torch
 
     from blast_agent import EnvDescription
-    from blast_agent.envs.stream import Learner
-    from blast_agent.online.checkpoints import CheckpointingCallback
-    from blast_agent.online.learners import learned_state, learner_for
     from blast_agent.settings import Settings
+    from blast_agent.stream.checkpoints import CheckpointingCallback
+    from blast_agent.stream.definition import Learner
+    from blast_agent.stream.learners import learned_state, learner_for
 
     def learner(env, seed, saved):
         config = Learner(net_arch=[8], learning_starts=20, buffer_size=50, n_envs=2)

@@ -8,16 +8,15 @@ from hypothesis import strategies as st
 from support import expert_data, make_slider
 
 from blast_agent import BlastError
-from blast_agent.experience import probes
-from blast_agent.experience.agent import Agent, Critic
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.experience.episodes import sample, windows
-from blast_agent.selection import heuristics, pruners
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.episodes import sample, windows
+from blast_agent.data.spaces import Part, Spaces
+from blast_agent.data.transitions import Transitions
+from blast_agent.selection import heuristics, probes, pruners
+from blast_agent.selection.agent import Agent, Critic
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights, min_max, ranks
 from blast_agent.settings import PAPER_HEURISTICS
-from blast_agent.spaces import Part, Spaces
-from blast_agent.transitions import Transitions
 
 
 def rng(seed=0):

@@ -16,13 +16,13 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from support import ROOT, TINY, cli, expert_data, make_slider
 
 from blast_agent import BlastCallback, BlastError, Memory, compare
-from blast_agent.experience.agent import Agent
-from blast_agent.experience.arrays import to_transitions
-from blast_agent.experience.probes import labelled_states
-from blast_agent.pipeline.consolidation import Experience, consolidate
+from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.data.columns import to_transitions
+from blast_agent.data.spaces import Spaces
+from blast_agent.selection.agent import Agent
 from blast_agent.selection.methods import resolve
+from blast_agent.selection.probes import labelled_states
 from blast_agent.selection.weights import Weights
-from blast_agent.spaces import Spaces
 from blast_agent.store.catalog import FORMAT_VERSION
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Task, TaskRecord

@@ -5,9 +5,9 @@ import pytest
 from support import ROOT, cli_json, skip_without_its_extra
 
 from blast_agent import BlastError, EnvDescription
-from blast_agent.envs.stream import Stream, read_stream
-from blast_agent.evaluation.episodes import returns_of
-from blast_agent.spaces import Spaces
+from blast_agent.core.evaluation import returns_of
+from blast_agent.data.spaces import Spaces
+from blast_agent.stream.definition import Stream, read_stream
 
 
 @pytest.mark.parametrize(

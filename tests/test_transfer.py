@@ -8,10 +8,10 @@ from stable_baselines3.common.monitor import Monitor
 from support import cli_json, make_slider
 
 from blast_agent import BlastCallback
-from blast_agent.envs.stream import Learner
-from blast_agent.online import learners
-from blast_agent.online.transfer import begin
 from blast_agent.settings import Settings
+from blast_agent.stream import learners
+from blast_agent.stream.definition import Learner
+from blast_agent.stream.transfer import begin
 
 
 def learner(make_env, seed=0):

@@ -31,7 +31,7 @@ def noisy_trials(count, noise=0.03):
 
 
 def test_gp_ucb_opens_with_the_incumbent_and_uniform_then_closes_in():
-    evidence, rng = search.Evidence(NAMES, []), np.random.default_rng(0)
+    evidence, rng = search.TrialHistory(NAMES, []), np.random.default_rng(0)
     for _ in range(10):
         pair = search.propose(evidence, Weights(), 2, seed=0)
         assert pair[0] != pair[1]
@@ -49,28 +49,28 @@ def test_a_lucky_trial_does_not_win():
     trials = noisy_trials(80, noise=0.1)
     lucky = min(trials, key=lambda trial: abs(distance(trial.weights) - 0.8)).weights
     trials.append(record(lucky, min(trial.loss for trial in trials) - 0.01))
-    assert distance(search.ranked(search.Evidence(NAMES, trials))[0]) < 0.35
+    assert distance(search.ranked(search.TrialHistory(NAMES, trials))[0]) < 0.35
 
 
 def test_the_incumbent_stays_unless_the_evidence_is_clear():
     trials, rng = noisy_trials(40), np.random.default_rng(0)
     best, *others, worst = sorted((trial.weights for trial in trials), key=distance)
-    assert search.winner(search.Evidence(NAMES, trials), [others[20], best], worst) == best
-    luck = search.Evidence(NAMES, [record(t.weights, rng.uniform()) for t in trials])
+    assert search.winner(search.TrialHistory(NAMES, trials), [others[20], best], worst) == best
+    luck = search.TrialHistory(NAMES, [record(t.weights, rng.uniform()) for t in trials])
     luckiest = min(luck.current, key=lambda trial: trial.loss).weights
     assert search.winner(luck, [luckiest], best) == best != luckiest
 
 
 def test_trials_on_earlier_rows_guide_the_first_proposals():
     def first_guesses(earlier):
-        evidence = search.Evidence(NAMES, [], earlier)
+        evidence = search.TrialHistory(NAMES, [], earlier)
         return np.mean([*map(distance, search.propose(evidence, Weights(), 6, seed=0)[2:])])
 
     assert first_guesses(noisy_trials(40)) < 0.75 * first_guesses([])
 
 
 def test_the_posterior_is_the_prior_times_the_papers_likelihood():
-    evidence = search.Evidence(NAMES, noisy_trials(60))
+    evidence = search.TrialHistory(NAMES, noisy_trials(60))
     prior, posterior = Posterior.of(evidence, 0), Posterior.of(evidence, 50)
     assert prior.summary()["shares"]["a"]["mean"] == pytest.approx(1 / 3, abs=0.02)
     ratio = posterior.probabilities / np.exp(50 * (posterior.retention - 1))

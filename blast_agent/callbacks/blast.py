@@ -12,21 +12,21 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from blast_agent.callbacks.delay import Step, Watch
 from blast_agent.callbacks.planning import BoundaryRule, Planner
 from blast_agent.callbacks.signals import StopSignals
-from blast_agent.callbacks.steps import StepReader, training_spaces
-from blast_agent.callbacks.watch import Step, Watch
+from blast_agent.core.consolidation import Experience
 from blast_agent.errors import BlastError
-from blast_agent.experience.recorder import Recorder
-from blast_agent.experience.sb3_agents import AgentSnapshot, refuse_unsupported
-from blast_agent.experience.stored_agents import stored
 from blast_agent.memory import DEFAULT_ROLLOUT_STEPS, Memory
 from blast_agent.pipeline.boundaries import record_event
-from blast_agent.pipeline.consolidation import Experience
 from blast_agent.pipeline.environments import TaskEnvFactory
 from blast_agent.pipeline.owner import owner_of
 from blast_agent.pipeline.visit import Visit
 from blast_agent.precision import available_device
+from blast_agent.sb3.agents import AgentSnapshot, refuse_unsupported
+from blast_agent.sb3.recorder import Recorder
+from blast_agent.sb3.steps import StepReader, training_spaces
+from blast_agent.sb3.stored_agents import stored
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.selection.methods import resolve
 from blast_agent.store.records import Boundary

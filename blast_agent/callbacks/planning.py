@@ -5,16 +5,16 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from blast_agent.data.spaces import Spaces
+from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvDescription
 from blast_agent.errors import BlastError, explained
-from blast_agent.experience.detection import refuse_images
 from blast_agent.pipeline.boundaries import admit
 from blast_agent.pipeline.environments import Plan, fitted, plan_task
 from blast_agent.pipeline.owner import Owner
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.seeds import global_seed
 from blast_agent.settings import Boundaries, Settings
-from blast_agent.spaces import Spaces
 
 Params = Mapping[str, Any] | None
 

@@ -67,7 +67,7 @@ def compare(
     """Run methods × seeds, in parallel and resumably, and write tables and figures."""
     from blast_agent.comparison.command import compare
     from blast_agent.reporting.comparison import render_comparison, render_estimate
-    from blast_agent.tuning.workers import silence_gym_notice
+    from blast_agent.runtime.workers import silence_gym_notice
 
     silence_gym_notice()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @contextmanager
 def opened(folder: Path, env_factory: str | None = None) -> Iterator["Memory"]:
     from blast_agent.memory import Memory
-    from blast_agent.tuning.workers import silence_gym_notice
+    from blast_agent.runtime.workers import silence_gym_notice
 
     silence_gym_notice()
     factory = load_function(env_factory) if env_factory else None

@@ -84,12 +84,12 @@ def run(
             **{"algo": algo, "window": window, "archive": archive},
         },
     )
-    from blast_agent.tuning.workers import silence_gym_notice
+    from blast_agent.runtime.workers import silence_gym_notice
 
     silence_gym_notice()
     import torch
 
-    from blast_agent.online.runner import run_stream
+    from blast_agent.stream.runner import run_stream
 
     torch.set_num_threads(1)  # the other cores are the workers'
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

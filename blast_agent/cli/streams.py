@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from blast_agent.cli.options import counts, listed
-from blast_agent.envs.stream import Stream, read_stream
 from blast_agent.errors import BlastError
 from blast_agent.schema import given
+from blast_agent.stream.definition import Stream, read_stream
 
 _DEFAULT_TASKS = ({"gravity": "earth"}, {"gravity": "moon"})
 

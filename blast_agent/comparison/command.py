@@ -6,23 +6,23 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from blast_agent.comparison.bench import Bench
 from blast_agent.comparison.cache import Cache
 from blast_agent.comparison.estimate import phase_seconds
 from blast_agent.comparison.plan import Cell, Existing, Job, Request, Selection, phases, plan
 from blast_agent.comparison.results import collect
+from blast_agent.comparison.runner import JobRunner
+from blast_agent.data.spaces import Spaces
 from blast_agent.envs.snapshot import EnvSnapshot
-from blast_agent.envs.world import common_spaces
 from blast_agent.errors import BlastError
 from blast_agent.pipeline.environments import Environments, TaskEnvFactory
 from blast_agent.pipeline.owner import default_workers
 from blast_agent.reporting.comparison import write_comparison
 from blast_agent.reporting.summary import Summary
+from blast_agent.runtime.workers import Listener, Workers
 from blast_agent.schema import given
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
 from blast_agent.store.folder import RunFolder
-from blast_agent.tuning.workers import Listener, Workers
+from blast_agent.stream.schedule import common_spaces
 
 
 def _world(
@@ -48,7 +48,9 @@ def _world(
     return spaces, environments
 
 
-def _run_phase(bench: Bench, name: str, jobs: list[Job], count: int, listener: Listener) -> None:
+def _run_phase(
+    bench: JobRunner, name: str, jobs: list[Job], count: int, listener: Listener
+) -> None:
     threads = ThreadPoolExecutor(count)
     try:
         listener(name, 0, len(jobs))
@@ -104,7 +106,7 @@ def compare(
         return {"workers": count, "phases": [row for row in rows if row["jobs"]]}
 
     pool = Workers(count, 0, on_progress, lambda: None)
-    bench = Bench(cache, pool, spaces, environments)
+    bench = JobRunner(cache, pool, spaces, environments)
     with cache.locked():
         try:
             for phase in planned:

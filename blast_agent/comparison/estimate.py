@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from blast_agent.comparison.plan import Job, Learning, Scoring, Selection
-from blast_agent.pipeline.candidates import CHOOSING_EPISODES
-from blast_agent.pipeline.tuner import SCREENING_EPISODES, share_out
+from blast_agent.core.training import CHOOSING_EPISODES
+from blast_agent.core.tuning import SCREENING_EPISODES, share_out
 from blast_agent.settings import Recipe
 
 _ONLINE_UPDATE, _CLONING_UPDATE, _EPISODE, _SCORING_A_TASK = 0.0033, 0.0015, 0.07, 4.0

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from blast_agent.core.training import TrainingJob, play, train
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import flat_columns
 from blast_agent.envs.description import EnvFactory
-from blast_agent.envs.stream import Stream
 from blast_agent.errors import BlastError, DivergedError
-from blast_agent.experience.sb3_agents import AgentSnapshot
 from blast_agent.pipeline.boundaries import play_agent
-from blast_agent.pipeline.candidates import Problem, play, train
+from blast_agent.runtime.workers import report_progress
+from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.schema import Schema
 from blast_agent.seeds import derive
 from blast_agent.selection.weights import Weights
-from blast_agent.spaces import Spaces
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Returns
-from blast_agent.transitions import flat_columns
-from blast_agent.tuning.workers import report_progress
+from blast_agent.stream.definition import Stream
 
 _ACTOR_WEIGHTS = ("actor.", "q_net.", "quantile_net.", "mlp_extractor.policy_net.", "action_net.")
 
@@ -40,7 +40,7 @@ class Played(Cost):
 
 def learn(stream: Stream, folder: Path, first: Path | None) -> Cost:
     """Run the stream, or what is left of it. `first` holds its first visit, already learned."""
-    from blast_agent.online.runner import run_stream
+    from blast_agent.stream.runner import run_stream
 
     start = time.monotonic()
     if first and not folder.exists():
@@ -63,7 +63,7 @@ def learn(stream: Stream, folder: Path, first: Path | None) -> Cost:
     return Cost(seconds=time.monotonic() - start, steps=status["steps"] + probes)
 
 
-def play_memory(stages: Sequence[Problem], weights: Weights) -> Played:
+def play_memory(stages: Sequence[TrainingJob], weights: Weights) -> Played:
     """Train from scratch for each stage. A training that diverges earns random play's returns."""
     played, last = {}, Played(stages={})
     for problem in stages:

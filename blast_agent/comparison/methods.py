@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from blast_agent.envs.stream import Learner
 from blast_agent.errors import BlastError, unknown
 from blast_agent.selection.methods import Methods, resolve
 from blast_agent.selection.pruners import uniform
 from blast_agent.settings import HEURISTIC_NAMES, Settings
+from blast_agent.stream.definition import Learner
 
 EWC_STRENGTH = 10_000.0
 _EWC = {"start": "carry", "ewc": EWC_STRENGTH}

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from blast_agent.evaluation.retention import forgetting_loss, retention, sequential_forgetting
+from blast_agent.core.retention import forgetting_loss, retention, sequential_forgetting
 from blast_agent.seeds import generator
 
 Matrix = Mapping[str, Mapping[str, float]]  # after task j, the normalised return on task i

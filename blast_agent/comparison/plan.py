@@ -12,13 +12,13 @@ from pydantic import Field
 
 from blast_agent.comparison.cache import digest
 from blast_agent.comparison.methods import SETTINGS, Method, parse_method
-from blast_agent.envs.stream import Stream, read_stream
 from blast_agent.errors import BlastError, unknown
 from blast_agent.schema import Count, PositiveCount, Schema, given
 from blast_agent.selection.methods import Methods, resolve
 from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Archived, TaskRecord
+from blast_agent.stream.definition import Stream, read_stream
 
 MAX_CELLS = 10_000
 # Of a folder's or a stream's settings, these apply to every method.
@@ -112,7 +112,7 @@ class Scoring:
     def key(self) -> str:
         settings = self.settings
         sizes = settings.model_dump(include={"prune", "keep", "pool", "probes"})
-        stand_in = settings.for_stand_in.model_dump(exclude={"pruner"})
+        stand_in = settings.for_fitted_agent.model_dump(exclude={"pruner"})
         causes = (sizes, settings.rows_per_window, bool(settings.training.anchor))
         return f"pools-{digest(self.source.key, *causes, self.own_code, stand_in)}"
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from blast_agent.comparison.bench import Tuning
 from blast_agent.comparison.cache import Cache
 from blast_agent.comparison.jobs import Cost, Played
 from blast_agent.comparison.metrics import forward_transfer, interval, matrix_measures
 from blast_agent.comparison.plan import Cell, Learning, Source
+from blast_agent.comparison.runner import Tuning
+from blast_agent.core.retention import normalised
 from blast_agent.errors import BlastError
-from blast_agent.evaluation.retention import normalised
 from blast_agent.reporting.summary import Summary
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Measurement, TaskRecord

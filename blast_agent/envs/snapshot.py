@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import each
 from blast_agent.errors import BlastError, explained
 from blast_agent.seeds import global_seed
-from blast_agent.spaces import Spaces
-from blast_agent.transitions import each
 
 Env = gymnasium.Env[Any, Any]
 

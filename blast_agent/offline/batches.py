@@ -11,11 +11,11 @@ import torch
 from d3rlpy.torch_utility import TorchMiniBatch
 from torch import Tensor
 
-from blast_agent.experience.probes import labelled_states
-from blast_agent.offline.policy import network_inputs, remembered, state_before
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Transitions
+from blast_agent.policy.memory_policy import network_inputs, remembered, state_before
+from blast_agent.selection.probes import labelled_states
 from blast_agent.settings import Context
-from blast_agent.spaces import Spaces
-from blast_agent.transitions import Array, Transitions
 
 # This share of rows hides its history, so the policy also acts sensibly without any:
 # on an episode's first step, and for callers who do not pass its state back.
@@ -23,7 +23,7 @@ HISTORY_DROPOUT = 0.2
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingTask:
     """One task's rows, with the spread of their probes."""
 
     rows: Transitions
@@ -97,13 +97,13 @@ def _steps(rows: Transitions, spaces: Spaces, context: Context, task: Array) -> 
     }
 
 
-def _labels(lesson: Lesson, spaces: Spaces) -> dict[str, Array]:
+def _labels(lesson: TrainingTask, spaces: Spaces) -> dict[str, Array]:
     """Without their context, which is as wide as the tasks are many."""
     states, actions = labelled_states(lesson.rows[lesson.chosen], spaces, lesson.spread)
     return {"inputs": states, "anchors": actions}
 
 
-def _labelled_rows(tasks: Sequence[Lesson]) -> Array:
+def _labelled_rows(tasks: Sequence[TrainingTask]) -> Array:
     """The row of each label, numbered across the tasks."""
     numbers, first = [], 0
     for lesson in tasks:
@@ -116,7 +116,7 @@ class TrainingRows:
     """The global buffer, scaled and resident on the device."""
 
     def __init__(
-        self, tasks: Sequence[Lesson], spaces: Spaces, context: Context, device: torch.device
+        self, tasks: Sequence[TrainingTask], spaces: Spaces, context: Context, device: torch.device
     ):
         steps = [
             _steps(lesson.rows, spaces, context, task)

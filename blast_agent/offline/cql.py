@@ -11,11 +11,11 @@ from d3rlpy.models.torch import build_squashed_gaussian_distribution
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.offline.batches import AnchoredBatch
 from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, implementation
 from blast_agent.precision import hidden_dtype
 from blast_agent.settings import Recipe
-from blast_agent.spaces import Spaces
 from blast_agent.stacked_mlp import StackedMlp
 
 # d3rlpy's defaults for these suit runs a hundred times longer than ours.

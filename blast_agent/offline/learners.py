@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from d3rlpy.algos import IQLConfig, TD3PlusBCConfig
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.offline.cql import SHORT_RUN_TAU, create_cql
 from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, implementation
 from blast_agent.precision import hidden_dtype
 from blast_agent.settings import Recipe
-from blast_agent.spaces import Spaces
 
 
 def create_learner(input_size: int, spaces: Spaces, recipe: Recipe, device: torch.device) -> Any:

@@ -12,7 +12,7 @@ from d3rlpy.optimizers import OptimizerFactory
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from blast_agent.transitions import Array
+from blast_agent.data.transitions import Array
 
 
 class Encoder(nn.Module):

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Transitions
 from blast_agent.offline.batches import Table
 from blast_agent.offline.networks import annealed, network_arrays
-from blast_agent.offline.policy import (
+from blast_agent.policy.memory_policy import (
     BELIEF_FLOOR,
     PREDICTOR,
     RECOGNISER,
@@ -20,9 +22,7 @@ from blast_agent.offline.policy import (
     remembered,
     state_before,
 )
-from blast_agent.spaces import Spaces
 from blast_agent.stacked_mlp import StackedMlp
-from blast_agent.transitions import Array, Transitions
 
 _BATCH_SIZE = 256
 _LEARNING_RATE, _PREDICTOR_LEARNING_RATE = 3e-3, 5e-3

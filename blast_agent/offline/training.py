@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Observations
 from blast_agent.errors import DivergedError
-from blast_agent.experience.agent import Agent, Critic
-from blast_agent.offline.batches import Lesson, TrainingRows
+from blast_agent.offline.batches import TrainingRows, TrainingTask
 from blast_agent.offline.cql import AnchoredCQL
 from blast_agent.offline.learners import create_learner
 from blast_agent.offline.networks import annealed, network_arrays
-from blast_agent.offline.policy import MemoryPolicy
 from blast_agent.offline.recognition import fit_recognition
-from blast_agent.offline.transformer import TransformerPolicy
 from blast_agent.offline.transformer_training import Transformer
-from blast_agent.offline.vision import see
 from blast_agent.offline.vision_training import fit_vision, seen_rows
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.policy.transformer import TransformerPolicy
+from blast_agent.policy.vision import see
 from blast_agent.precision import available_device, hidden_dtype
+from blast_agent.selection.agent import Agent, Critic
 from blast_agent.settings import Recipe
-from blast_agent.spaces import Spaces
 from blast_agent.stacked_mlp import StackedMlp, linears
-from blast_agent.transitions import Array, Observations
 
 CLONING_LEARNING_RATE = 3e-3
 RESTART_SHARE = 0.25
@@ -37,7 +37,7 @@ Progress = Callable[[str, int, int], None]
 class Training(ABC):
     """Draws from torch's global generator, which the caller seeds."""
 
-    def __init__(self, tasks: Mapping[str, Lesson], spaces: Spaces, recipe: Recipe):
+    def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
         self._device = available_device(recipe.device)
         self._names, self._spaces, self._recipe = tuple(tasks), spaces, recipe
         self._lessons = list(tasks.values())
@@ -82,7 +82,7 @@ class TransformerTraining(Training):
 class ActorTraining(Training):
     """Cloning first if the recipe is anchored, then its actor-critic or Q-learning."""
 
-    def __init__(self, tasks: Mapping[str, Lesson], spaces: Spaces, recipe: Recipe):
+    def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
         super().__init__(tasks, spaces, recipe)
         device, spaces = self._device, spaces.seen
         self._rows = TrainingRows(self._lessons, spaces, recipe.context, device)

@@ -9,13 +9,13 @@ import torch
 from d3rlpy.algos import DecisionTransformerConfig
 from d3rlpy.torch_utility import TorchTrajectoryMiniBatch
 
-from blast_agent.experience.episodes import best_episodes
+from blast_agent.data.episodes import best_episodes
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Transitions
 from blast_agent.offline.batches import Table
 from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, annealed, implementation
-from blast_agent.offline.policy import network_inputs
+from blast_agent.policy.memory_policy import network_inputs
 from blast_agent.settings import TRANSFORMER_WINDOW, Recipe
-from blast_agent.spaces import Spaces
-from blast_agent.transitions import Array, Transitions
 
 _POSITIONS = 100  # steps share them, so that few windows cover them all
 _LARGEST_GRADIENT = 0.25

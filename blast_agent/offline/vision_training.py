@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
 from blast_agent.offline.networks import annealed
-from blast_agent.offline.vision import see, upright, vision_layers
-from blast_agent.spaces import Spaces
-from blast_agent.transitions import Array, Observations, Transitions, each, rows_of
+from blast_agent.policy.vision import see, upright, vision_layers
 
 _BATCH_SIZE = 64
 _LEARNING_RATE = 1e-3

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from blast_agent.core.budget import check_budget, enforce_budget
+from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.evaluation import returns_of
+from blast_agent.core.tuning import adopt, best_weights
+from blast_agent.data.spaces import Spaces
 from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError, DamagedError, StorageError
-from blast_agent.evaluation.episodes import returns_of
-from blast_agent.experience.agent import AgentSource
-from blast_agent.pipeline.budget import check_budget, enforce_budget
-from blast_agent.pipeline.consolidation import Experience, consolidate
 from blast_agent.pipeline.owner import Owner, default_workers
 from blast_agent.pipeline.retraining import draw_policy, ensure_policy
-from blast_agent.pipeline.tuner import adopt, best_weights
 from blast_agent.seeds import derive
+from blast_agent.selection.agent import AgentSource
 from blast_agent.selection.methods import BUILT_IN
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
-from blast_agent.spaces import Spaces
 from blast_agent.store.records import Boundary, Measurement, Returns, Start, Task, TaskRecord
 
 

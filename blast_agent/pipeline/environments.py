@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.envs.description import EnvDescription
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import explained
-from blast_agent.spaces import Spaces
 from blast_agent.store.records import Task
 
 TaskEnvFactory = Callable[[dict[str, Any]], Any]

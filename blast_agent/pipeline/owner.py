@@ -14,14 +14,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from loky import cpu_count
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.errors import BlastError, FolderBusyError, StorageError
 from blast_agent.pipeline.environments import Environments
 from blast_agent.reporting.tensorboard import Dashboard
+from blast_agent.runtime.workers import Listener, Workers
 from blast_agent.selection.pruners import PRUNERS
-from blast_agent.spaces import Spaces
 from blast_agent.store.files import unlinked
 from blast_agent.store.folder import RunFolder
-from blast_agent.tuning.workers import Listener, Workers
 
 log = logging.getLogger("blast_agent")
 

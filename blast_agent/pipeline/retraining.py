@@ -3,20 +3,20 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from blast_agent.core.retention import PROMOTION_MARGIN, beats, normalised, regressions
+from blast_agent.core.training import Candidate, TaskRows, TrainingJob, play, train
 from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError
-from blast_agent.evaluation.retention import PROMOTION_MARGIN, beats, normalised, regressions
-from blast_agent.offline.policy import MemoryPolicy
-from blast_agent.offline.transformer import TransformerPolicy
-from blast_agent.pipeline.candidates import Candidate, Problem, TaskRows, play, train
 from blast_agent.pipeline.owner import Owner, log
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.reporting.summary import heuristic_names
+from blast_agent.runtime.workers import Executor
 from blast_agent.seeds import derive
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Measurement, PolicyRecord, Returns, coverage_of
-from blast_agent.tuning.workers import Executor
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def load_policy(catalog: Catalog, record: PolicyRecord) -> MemoryPolicy:
 
 def read_problem(
     owner: Owner, catalog: Catalog, settings: Settings, pruner: str | None = None
-) -> Problem:
+) -> TrainingJob:
     """`pruner` replaces each task's own."""
     records = catalog.tasks
     if not records:
@@ -49,7 +49,7 @@ def read_problem(
         function = None if record.frozen else owner.pruners.get(record.pruner)
         tasks.append(TaskRows(record, catalog.pool(record), catalog.kept(record), function))
     environments = owner.environments.of(records)
-    return Problem(catalog.spaces, tasks, environments, settings.training, settings.seed)
+    return TrainingJob(catalog.spaces, tasks, environments, settings.training, settings.seed)
 
 
 def measure(
@@ -70,7 +70,7 @@ def measure(
 
 def _contest(
     played: Callable[[MemoryPolicy, int], dict[str, Returns]],
-    problem: Problem,
+    problem: TrainingJob,
     candidate: MemoryPolicy,
     incumbent: MemoryPolicy,
 ) -> tuple[bool, str]:
@@ -138,7 +138,7 @@ def retrain(
 
 def _promote(
     owner: Owner,
-    problem: Problem,
+    problem: TrainingJob,
     candidate: Candidate,
     weights: Weights | None,
     returns: dict[str, Returns],

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from blast_agent.experience.agent import AgentSource
-from blast_agent.experience.recorder import Recorder
+from blast_agent.core.consolidation import Experience
+from blast_agent.data.transitions import Transitions
 from blast_agent.pipeline.boundaries import absorb_or_salvage, improve, play_agent, record_live
-from blast_agent.pipeline.consolidation import Experience
 from blast_agent.pipeline.owner import Owner
+from blast_agent.sb3.recorder import Recorder
 from blast_agent.seeds import derive
+from blast_agent.selection.agent import AgentSource
 from blast_agent.store.records import Returns, Task
-from blast_agent.transitions import Transitions
 
 CURVE_EPISODES = 5
 _FINALISTS = 3

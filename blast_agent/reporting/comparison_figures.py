@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from blast_agent.data.transitions import Array
 from blast_agent.reporting.comparison import label
 from blast_agent.reporting.drawing import panels, short
 from blast_agent.reporting.summary import Summary
-from blast_agent.transitions import Array
 
 _MOST_TASKS_WRITTEN = 6
 

@@ -6,11 +6,11 @@ from itertools import pairwise
 import numpy as np
 from matplotlib.figure import Figure
 
-from blast_agent.evaluation.retention import normalised
+from blast_agent.core.retention import normalised
+from blast_agent.data.transitions import Array, Transitions, flat_columns, rows_of
 from blast_agent.reporting.drawing import panels, short
 from blast_agent.selection.weights import Weights
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
-from blast_agent.transitions import Array, Transitions, flat_columns, rows_of
 from blast_agent.tuning.posterior import Posterior
 
 _SOURCES = {"live_learner": "live learner", "memory_policy": "memory policy"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from blast_agent.evaluation.retention import (
+from blast_agent.core.retention import (
     forgetting_loss,
     normalised,
     retention,

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from blast_agent.core.retention import forgetting_loss, normalised, sequential_forgetting
+from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError
-from blast_agent.evaluation.retention import forgetting_loss, normalised, sequential_forgetting
 from blast_agent.selection.weights import Weights
 from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
-from blast_agent.transitions import Array
 
 
 def _records(events: Iterable[Any]) -> bytes:

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from blast_agent.core.evaluation import play_episodes
 from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError, explained
-from blast_agent.evaluation.episodes import play_episodes
-from blast_agent.offline.policy import MemoryPolicy
+from blast_agent.policy.memory_policy import MemoryPolicy
 
 
 def video_path(directory: Path, position: int, task: str) -> Path:

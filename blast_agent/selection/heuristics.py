@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from blast_agent.experience.agent import Agent
-from blast_agent.transitions import Array, Transitions
+from blast_agent.data.transitions import Array, Transitions
+from blast_agent.selection.agent import Agent
 
 Heuristic = Callable[[Transitions, Agent, np.random.Generator], Array]
 

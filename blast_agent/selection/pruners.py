@@ -6,9 +6,9 @@ from copy import deepcopy
 
 import numpy as np
 
+from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError, explained
 from blast_agent.selection.weights import Weights, min_max, ranks
-from blast_agent.transitions import Array
 
 Pruner = Callable[[Array, int, np.random.Generator], Array]
 

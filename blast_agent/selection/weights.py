@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError, unknown
 from blast_agent.schema import Schema
-from blast_agent.transitions import Array
 
 Share = Annotated[float, Field(ge=0)]
 

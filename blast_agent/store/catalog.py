@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.numpy
 
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Transitions, flat_columns, nested_columns, no_probes
 from blast_agent.errors import BlastError, DamagedError
 from blast_agent.schema import Schema
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Budget, Settings
-from blast_agent.spaces import Spaces
 from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import (
     Archived,
@@ -27,7 +28,6 @@ from blast_agent.store.records import (
     TrialRecord,
     coverage_of,
 )
-from blast_agent.transitions import Array, Transitions, flat_columns, nested_columns, no_probes
 
 FORMAT_VERSION = 3
 CATALOG = "catalog.sqlite"

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError
 from blast_agent.seeds import generator
 from blast_agent.selection.weights import Weights
-from blast_agent.transitions import Array
-from blast_agent.tuning.search import Evidence, Surrogate, prior_points, to_weights
+from blast_agent.tuning.search import Surrogate, TrialHistory, prior_points, to_weights
 
 DEFAULT_BETA = 50.0  # 0.02 more retention makes a λ e times as likely
 DRAWS = 8192
@@ -27,7 +27,7 @@ class Posterior:
     probabilities: Array
 
     @classmethod
-    def of(cls, evidence: Evidence, beta: float) -> Self:
+    def of(cls, evidence: TrialHistory, beta: float) -> Self:
         if not 0 <= beta < math.inf:
             raise BlastError(f"beta must be a finite number from 0, not {beta}")
         if not (evidence.current or evidence.earlier):

@@ -11,10 +11,10 @@ from statistics import NormalDist
 
 import numpy as np
 
+from blast_agent.data.transitions import Array
 from blast_agent.seeds import generator
 from blast_agent.selection.weights import Weights
 from blast_agent.store.records import TrialRecord
-from blast_agent.transitions import Array
 
 MAX_TILT = 100.0
 PRIOR_DEVIATION = 2.0  # wide enough for one heuristic to dominate in a fair share of draws
@@ -45,7 +45,7 @@ def prior_points(count: int, size: int, rng: np.random.Generator) -> Array:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TrialHistory:
     names: Sequence[str]
     current: Sequence[TrialRecord]  # on these rows, with this recipe
     earlier: Sequence[TrialRecord] = ()
@@ -58,7 +58,7 @@ class Surrogate:
     length scales learn how far each kind can be trusted.
     """
 
-    def __init__(self, evidence: Evidence):
+    def __init__(self, evidence: TrialHistory):
         from skopt.learning import GaussianProcessRegressor
         from skopt.learning.gaussian_process.kernels import ConstantKernel, Matern
 
@@ -111,7 +111,7 @@ def opening(names: Sequence[str], incumbent: Weights) -> list[Weights]:
     return [incumbent.spelled_out(names), *others[not incumbent.tilt :]]
 
 
-def propose(evidence: Evidence, incumbent: Weights, count: int, seed: int) -> list[Weights]:
+def propose(evidence: TrialHistory, incumbent: Weights, count: int, seed: int) -> list[Weights]:
     """The opening, of which earlier rows' trials leave only the first two, then GP-UCB."""
     names, done = evidence.names, len(evidence.current)
     rng = generator(seed, "search", done, len(evidence.earlier))
@@ -129,14 +129,14 @@ def propose(evidence: Evidence, incumbent: Weights, count: int, seed: int) -> li
     return fixed + [to_weights(points[i], names) for i in chosen]
 
 
-def ranked(evidence: Evidence) -> list[Weights]:
+def ranked(evidence: TrialHistory) -> list[Weights]:
     """Each λ tried on these rows, by posterior mean loss: the best single trial is mostly luck."""
     tried = list({repr(t.weights): t.weights for t in evidence.current}.values())
     losses = Surrogate(evidence).loss(np.array([to_point(w, evidence.names) for w in tried]))
     return [tried[i] for i in np.argsort(losses, kind="stable")]
 
 
-def winner(evidence: Evidence, contenders: Sequence[Weights], incumbent: Weights) -> Weights:
+def winner(evidence: TrialHistory, contenders: Sequence[Weights], incumbent: Weights) -> Weights:
     """The contender of lowest posterior mean loss that is likely to beat the incumbent."""
     surrogate = Surrogate(evidence)
     own, *points = (to_point(weights, evidence.names) for weights in (incumbent, *contenders))

@@ -7,14 +7,14 @@ import torch
 
 from blast_agent import Memory
 from blast_agent.cli.output import progress_bars
-from blast_agent.comparison.bench import archived_agent
-from blast_agent.envs.stream import Stream, read_stream
-from blast_agent.experience.rollouts import roll_out
-from blast_agent.online.runner import run_stream
+from blast_agent.comparison.runner import archived_agent
 from blast_agent.reporting.drawing import drawn
+from blast_agent.sb3.rollouts import roll_out
 from blast_agent.seeds import global_seed
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Archived
+from blast_agent.stream.definition import Stream, read_stream
+from blast_agent.stream.runner import run_stream
 
 ENVS = Path(__file__).parents[2] / "envs"
 HEURISTICS = "fatality+quantization+coverage"

@@ -1,0 +1,87 @@
+"""Keeping a memory within its budget, at the expense of the tasks that it retains best."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from blast_agent.core.consolidation import selection_rng
+from blast_agent.core.retention import normalised
+from blast_agent.data.episodes import windows
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array
+from blast_agent.errors import BlastError, DamagedError
+from blast_agent.policy.memory_policy import policy_bytes
+from blast_agent.selection.pruners import select, tilted
+from blast_agent.settings import Recipe, Settings
+from blast_agent.store.catalog import Catalog
+from blast_agent.store.records import TaskRecord
+
+NEED_OF_FORGOTTEN = 5.0  # a task that is wholly forgotten, beside 1 for one that is retained
+_NEW_TASK_RETENTION = 0.9  # assumed until measured: rows given up do not come back
+_LEAST_ROW_BYTES = 60_000
+_HEADER_BYTES = 4096  # more than that of a pool's file
+
+
+def check_budget(settings: Settings, spaces: Spaces) -> None:
+    least = policy_bytes(spaces, settings.training, 1) + _LEAST_ROW_BYTES
+    if settings.budget and (settings.budget.bytes or math.inf) < least:
+        raise BlastError(
+            f"a budget of {settings.budget} leaves too little beside the memory policy, which "
+            f"counts too: give at least {math.ceil(least / 1000)}kB, or a number of rows"
+        )
+
+
+def shares(sizes: Array, needs: Array, total: float) -> Array:
+    """Split `total` by need. What a task is too small to use goes to the others."""
+    given = np.zeros(len(sizes))
+    order = np.argsort(sizes / needs)
+    for position, task in enumerate(order):
+        given[task] = min(sizes[task], total * needs[task] / needs[order[position:]].sum())
+        total -= given[task]
+    return given
+
+
+def _needs(catalog: Catalog, tasks: Sequence[TaskRecord]) -> Array:
+    policy = catalog.promoted
+    retained = policy.stand_ins | normalised(policy.returns, tasks) if policy else {}
+    retention = np.array([retained.get(task.name, _NEW_TASK_RETENTION) for task in tasks])
+    return np.asarray(1 + (NEED_OF_FORGOTTEN - 1) * (1 - retention))
+
+
+def _shrink(catalog: Catalog, task: TaskRecord, count: int) -> None:
+    """Rows that were not selected go first, and among equals those that λ likes least."""
+    pool, kept = catalog.pool(task), catalog.kept(task)
+    safe = kept if count >= len(kept) else kept[:0]
+    at_risk = np.setdiff1d(np.arange(len(pool)), kept) if len(safe) else kept
+    stay, rng = safe, selection_rng(task.seed, task.name)
+    if count > len(safe):
+        rows = pool[at_risk]
+        groups = windows(rows, task.window)
+        saved = select(rows.scores, catalog.weights, tilted, count - len(safe), rng, groups)
+        stay = np.union1d(safe, at_risk[saved])
+    kept = np.flatnonzero(np.isin(stay, kept))
+    changes = {"pool": catalog.save_pool(pool[stay]), "pool_rows": count, "rows_kept": len(kept)}
+    catalog.put_task(task.model_copy(update=changes), kept)
+
+
+def enforce_budget(catalog: Catalog, recipe: Recipe) -> None:
+    """Part of a consolidation's transaction, which makes any training under way stale anyway."""
+    budget, tasks = catalog.budget, catalog.tasks
+    if budget is None:
+        return
+    catalog.forget_old_policies()
+    rows = np.array([task.pool_rows for task in tasks])
+    row_cost, room = np.ones(len(tasks)), float(budget.rows or 0)
+    if budget.bytes:
+        row_cost = np.array([catalog.size(task.pool) or 1 for task in tasks]) / rows
+        recipes = (recipe, Recipe())
+        policy = max(policy_bytes(catalog.spaces, r, len(tasks)) for r in recipes)
+        room = budget.bytes - policy - _HEADER_BYTES * len(tasks)
+    # Every task keeps its first row whatever happens.
+    spare = shares((rows - 1) * row_cost, _needs(catalog, tasks), max(room - row_cost.sum(), 0))
+    for task, count in zip(tasks, 1 + (spare / row_cost + 1e-6).astype(int), strict=True):
+        if count < task.pool_rows:
+            with suppress(DamagedError):  # reading that task says so; the new rows must be saved
+                _shrink(catalog, task, int(count))

@@ -1,0 +1,55 @@
+"""Normalised returns, the paper's forgetting measures, and the rule of promotion."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from blast_agent.data.transitions import Transitions
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.store.records import Returns, TaskRecord
+
+PROMOTION_MARGIN = 0.05  # the most that a better policy may lose on any one task
+
+
+def normalised(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> dict[str, float]:
+    """Clipped normalised return for each task that was learned and measured, in their order."""
+    scores = {t.name: t.normalise(returns[t.name].mean) for t in tasks if t.name in returns}
+    return {name: score for name, score in scores.items() if score is not None}
+
+
+def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
+    """The offline stand-in for a return: the share of the local actions' variance explained."""
+    own, wanted = map(policy.spaces.encode_actions, (policy.act_on(rows), rows.local_actions))
+    error = np.square(own - wanted).sum(1).mean() / max(wanted.var(0).sum(), 1e-3)
+    return float(max(1 - error, 0))
+
+
+def retention(scores: Mapping[str, float]) -> float | None:
+    """Mean normalised return, which is 1 − χ_T."""
+    return fmean(scores.values()) if scores else None
+
+
+def forgetting_loss(scores: Mapping[str, float]) -> float | None:
+    """χ_T."""
+    return 1 - fmean(scores.values()) if scores else None
+
+
+def sequential_forgetting(scores: Mapping[str, float], current: str) -> float | None:
+    """χ_j: the sum over the other tasks i of R_i − R_j. Below zero means forgetting."""
+    if current not in scores:
+        return None
+    return sum(score - scores[current] for score in scores.values())
+
+
+def regressions(candidate: Mapping[str, float], incumbent: Mapping[str, float]) -> list[str]:
+    """The tasks on which the candidate loses more than the margin."""
+    return [
+        n for n in incumbent if n in candidate and candidate[n] < incumbent[n] - PROMOTION_MARGIN
+    ]
+
+
+def beats(candidate: Mapping[str, float], incumbent: Mapping[str, float]) -> bool:
+    return sum(candidate.values()) > sum(incumbent.values()) and not regressions(
+        candidate, incumbent
+    )

@@ -1,0 +1,1 @@
+"""Transitions, their spaces, and readers of datasets."""

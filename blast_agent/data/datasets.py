@@ -1,0 +1,119 @@
+"""Datasets and replay buffers, live or saved, as columns in D4RL's layout."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blast_agent.data.columns import MAX_VALUES, load_columns
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Transitions, each, length, nested_columns, rows_of
+from blast_agent.errors import BlastError, explained
+from blast_agent.sb3.recorder import unrolled
+
+
+@dataclass(frozen=True)
+class Dataset:
+    columns: dict[str, Any]
+    spaces: Spaces | None = None  # when the source describes them
+
+
+def read_dataset(source: Any, trust_pickle: bool = False) -> Dataset:
+    if isinstance(source, str | PathLike):
+        with explained(f"cannot read {source}"):
+            return _read_path(source, trust_pickle)
+    if isinstance(source, Transitions):
+        source = source.columns()
+    if isinstance(source, Mapping):
+        with explained("cannot read the arrays"):
+            return Dataset(load_columns(source, "the data"))
+    if hasattr(source, "iterate_episodes"):
+        return _from_minari(source)
+    if hasattr(source, "optimize_memory_usage") and hasattr(source, "pos"):
+        return _from_replay_buffer(source)
+    raise BlastError(f"cannot take transitions from a {type(source).__name__}")
+
+
+def _read_path(source: str | PathLike[str], trust_pickle: bool) -> Dataset:
+    import h5py
+
+    path = Path(source).expanduser()
+    if str(source).startswith("minari:") or (path / "data" / "metadata.json").exists():
+        try:
+            import minari
+        except ImportError:
+            raise BlastError("Minari datasets need the extra: pip install minari") from None
+        if path.exists():
+            return _from_minari(minari.MinariDataset(path / "data"))
+        return _from_minari(minari.load_dataset(str(source).removeprefix("minari:")))
+    if not path.is_file():
+        raise BlastError(f"{path} is not a file or a Minari dataset")
+    if h5py.is_hdf5(path):
+        with h5py.File(path) as file:
+            return Dataset(load_columns(file, str(path)))
+    if path.suffix.lower() == ".npz":
+        with np.load(path) as archive:
+            if sum(entry.file_size for entry in archive.zip.infolist()) > 4 * MAX_VALUES:
+                raise BlastError(f"{path} unpacks to more than {4 * MAX_VALUES:,} bytes")
+            # Entries that are not plain arrays (`infos`, say) would need unpickling.
+            wanted = [k for k in archive if not k.startswith(("info", "meta"))]
+            return Dataset(load_columns(nested_columns({k: archive[k] for k in wanted}), str(path)))
+    if path.suffix.lower() != ".pkl":
+        raise BlastError(f"{path} is not an HDF5, .npz or .pkl file")
+    if not trust_pickle:
+        raise BlastError(
+            f"{path} is a pickle, and loading it can run any code: "
+            "if you trust it, pass --trust-pickle (trust_pickle=True)"
+        )
+    with path.open("rb") as file:
+        return read_dataset(pickle.load(file))
+
+
+def _from_minari(dataset: Any) -> Dataset:
+    spaces = Spaces.of(dataset)
+    episodes = []
+    for episode in dataset.iterate_episodes():
+        count, seen = len(episode.rewards), episode.observations
+        index = np.arange(count)
+        last = length(seen) - 1  # some datasets lack each episode's final observation
+        episodes.append(
+            {
+                "observations": rows_of(seen, index),
+                "next_observations": rows_of(seen, np.minimum(index + 1, last)),
+                "next_observed": index < last,
+                "actions": episode.actions,
+                "rewards": episode.rewards,
+                "terminals": episode.terminations,
+                "timeouts": episode.truncations,
+                "breaks": index == 0,
+            }
+        )
+    if not episodes:
+        raise BlastError("the Minari dataset has no episodes")
+    columns = each(lambda *arrays: np.concatenate(arrays), *episodes)
+    return Dataset(load_columns(columns, "the Minari dataset"), spaces)
+
+
+def _from_replay_buffer(buffer: Any) -> Dataset:
+    spaces = Spaces.of(buffer)
+    rings = {
+        name: getattr(buffer, name) for name in ("observations", "actions", "rewards", "dones")
+    }
+    if not buffer.handle_timeout_termination:
+        raise BlastError(
+            "this replay buffer does not tell time limits from terminal states "
+            "(handle_timeout_termination=False); record with BlastCallback instead"
+        )
+    rings |= {"next_observations": buffer.next_observations, "timeouts": buffer.timeouts}
+    columns = unrolled(rings, buffer.pos, buffer.full)
+    columns["timeouts"] = columns["timeouts"] > 0
+    columns["terminals"] = (columns.pop("dones") > 0) & ~columns["timeouts"]
+    if not spaces.discrete:
+        columns["actions"] = spaces.decode_actions(columns["actions"])
+    firsts: Array = np.arange(len(columns["rewards"])) % max(buffer.size(), 1) == 0
+    columns |= {"breaks": firsts, "fragment_starts": firsts & buffer.full}
+    return Dataset(load_columns(columns, "the replay buffer"), spaces)

@@ -1,0 +1,1 @@
+"""Changes of the world, and whether two sets of rows are of one world."""

@@ -1,0 +1,130 @@
+"""A model of a task's dynamics and reward, which says how surprising other transitions are."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array
+from blast_agent.detection.signs import PredictionErrors
+from blast_agent.precision import hidden_dtype
+from blast_agent.stacked_mlp import StackedMlp
+
+_MEMBERS = 2
+_HIDDEN = (128, 128)
+_BATCH_SIZE = 128
+_LEARNING_RATE = 3e-3
+_AVERAGING = 0.02  # Adam's jitter would look like a change of physics
+_CAPACITY = 2**22  # numbers; older rows are then replaced at random
+_RECENT_ROWS = 3000  # half of each batch, so that the model keeps up with the learner
+_KNOWN_RECENT, _KNOWN_OLDER = 500, 300
+_LEAST_LOG_SCALE = -6.0
+
+
+def as_table(spaces: Spaces, columns: Any) -> Array:
+    """State and action, then what they lead to: the change of state and the reward."""
+    states = spaces.features(columns["observations"])
+    change = spaces.features(columns["next_observations"]) - states
+    actions = spaces.encode_actions(columns["actions"])
+    return np.hstack([states, actions, change, columns["rewards"][:, None]], dtype=np.float32)
+
+
+def _ensemble(sizes: list[int], seed: int) -> tuple[StackedMlp, list[nn.Parameter]]:
+    generator = torch.Generator().manual_seed(seed)  # the global one is the learner's
+    layers: list[list[Any]] = [
+        [nn.utils.skip_init(nn.Linear, before, after) for _ in range(_MEMBERS)]  # type: ignore[no-untyped-call]
+        for before, after in pairwise(sizes)
+    ]
+    parameters = []
+    for layer in (member for depth in layers for member in depth):
+        bound = 1 / math.sqrt(layer.in_features)
+        parameters += [nn.init.uniform_(p, -bound, bound, generator) for p in layer.parameters()]
+    return StackedMlp(layers, _MEMBERS, hidden_dtype("auto", torch.device("cpu"))), parameters  # type: ignore[return-value]
+
+
+def _spaced(rows: Array, count: int) -> Array:
+    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int)]
+
+
+class DynamicsModel:
+    """An ensemble that predicts each outcome and the size of its own error there."""
+
+    def __init__(self, spaces: Spaces, seed: int):
+        self._inputs = spaces.feature_size + spaces.action_size
+        self._states = spaces.feature_size
+        width = self._inputs + spaces.feature_size + 1
+        sizes = [self._inputs, *_HIDDEN, 2 * (spaces.feature_size + 1)]
+        (self._network, parameters), (self._average, _) = (_ensemble(sizes, seed) for _ in "12")
+        self._optimizer = torch.optim.Adam(parameters, _LEARNING_RATE, fused=True)
+        self._rng = np.random.default_rng(seed)
+        self._rows = np.zeros((max(_CAPACITY // width, 2 * _RECENT_ROWS), width), np.float32)
+        self._sums = np.zeros((2, width))
+        self.count = self.updates = 0
+
+    def add(self, table: Array) -> None:
+        """The first rows are a ring of the latest ones, and the rest a sample of all."""
+        numbers = self.count + np.arange(len(table))
+        self._rows[numbers % _RECENT_ROWS] = table
+        places = np.where(
+            numbers < len(self._rows) - _RECENT_ROWS, numbers, self._rng.integers(numbers + 1)
+        )
+        places += _RECENT_ROWS
+        self._rows[places[places < len(self._rows)]] = table[places < len(self._rows)]
+        self._sums += [table.sum(0, dtype=float), np.square(table, dtype=float).sum(0)]
+        self.count += len(table)
+
+    def sample(self, count: int) -> Array:
+        """Rows from all of its experience."""
+        return _spaced(self._rows[_RECENT_ROWS:][: self.count], count)
+
+    def known_rows(self) -> Array:
+        """A few hundred rows that it has learned from, most of them lately."""
+        recent = self._rows[: min(self.count, _RECENT_ROWS)]
+        return np.concatenate([_spaced(recent, _KNOWN_RECENT), self.sample(_KNOWN_OLDER)])
+
+    def _standardised(self, table: Array) -> tuple[Tensor, Tensor]:
+        mean, square = self._sums / self.count
+        spread = np.sqrt((square - mean**2).clip(0))
+        scaled = (table - mean) / np.where(spread > 1e-6, spread, 1)
+        both = torch.from_numpy(scaled.astype(np.float32))
+        return both[..., : self._inputs], both[..., self._inputs :]
+
+    @torch.no_grad()
+    def train(self, updates: int) -> None:
+        self.updates += updates
+        shape = (updates, _BATCH_SIZE // 2)
+        recent = self._rng.integers(min(self.count, _RECENT_ROWS), size=shape)
+        older = self._rng.integers(min(self.count, len(self._rows) - _RECENT_ROWS), size=shape)
+        batches = self._standardised(self._rows[np.hstack([recent, _RECENT_ROWS + older])])
+        for inputs, outcomes in zip(*batches, strict=True):
+            mean, log_scale = self._network.forward(inputs).chunk(2, 2)
+            error = mean - outcomes
+            # The scale goes to the error's median size. The mean attends to what it can predict.
+            excess = log_scale - error.abs().log_().clamp_(min=_LEAST_LOG_SCALE)
+            weight = log_scale.neg().exp_()
+            weight.div_(weight.mean(1, keepdim=True)).clamp_(max=5)
+            grad = torch.cat([error.sign() * weight, excess.clamp_(-1, 1).mul_(0.05)], 2)
+            self._network.backward(grad.div_(_BATCH_SIZE))
+            self._optimizer.step()
+            self._average.flat.lerp_(self._network.flat, _AVERAGING)
+
+    @torch.no_grad()
+    def evidence(self, table: Array, stride: int = 1) -> PredictionErrors:
+        """The effect of a row's action is measured against the action `stride` rows before."""
+        inputs, outcomes = self._standardised(table)
+        mean, log_scale = self._average.forward(inputs).chunk(2, 2)
+        features = self._average.last_hidden[0].float()
+        inputs[:, self._states :] = inputs[:, self._states :].roll(stride, 0)
+        effect = (mean - self._average.forward(inputs).chunk(2, 2)[0]).mean(0)
+        # Where the members disagree the state is new, and an error there says little.
+        precision = 1 / (log_scale.mean(0).exp() + mean.std(0))
+        error = (outcomes - mean.mean(0)) * precision
+        # An outcome that never varied is predicted to within a constant, which is no evidence.
+        error[:, (outcomes == 0).all(0)] = 0
+        return PredictionErrors.of(
+            error.numpy(), precision.numpy(), effect.numpy(), features.numpy()
+        )

@@ -1,1 +1,0 @@
-"""Episodes, normalised returns and the forgetting measures."""

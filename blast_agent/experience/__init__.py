@@ -1,1 +1,0 @@
-"""Where transitions come from, and a view of the agent that made them."""

@@ -1,1 +1,0 @@
-"""The stream runner and its learner."""

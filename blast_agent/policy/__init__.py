@@ -1,0 +1,1 @@
+"""The memory policy: inference, belief and export. Acting needs only NumPy."""

@@ -1,0 +1,1 @@
+"""What runs the core's jobs: the scheduler, the executors and the lock."""

@@ -1,0 +1,1 @@
+"""Stable-Baselines3's side: the recorder, agents, the fast learner and warm starts."""

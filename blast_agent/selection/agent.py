@@ -1,0 +1,106 @@
+"""What heuristics and evaluation see of an agent, whichever library trained it."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Observations, length, rows_of
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_ROWS_PER_PASS = 1024  # small enough for a layer's activations to stay in cache
+
+
+@dataclass(frozen=True)
+class Critic:
+    """`network` maps inputs, joined to a continuous action if there is one, to values.
+
+    Its output is (N, outputs) for continuous actions and (N, [outputs,] actions) for discrete
+    ones; several outputs are quantiles, whose mean is the value.
+    """
+
+    network: "nn.Module"
+    inputs: Callable[[Observations], Any]
+
+
+@dataclass(frozen=True)
+class Agent:
+    """Takes and returns observations and actions in the environment's own units."""
+
+    spaces: Spaces
+    actor: Callable[[Observations, bool], Array]
+    critic: Critic | None = None
+    visited: Observations | None = None  # a sample of the states that its own episodes reach
+    embed: Callable[[Observations], Any] | None = None  # its network's features, for images
+
+    def features(self, observations: Observations) -> Array:
+        """(N, D) coordinates in which distances mean something, as they do not among pixels."""
+        import torch
+
+        if not self.spaces.has_images:
+            return np.asarray(self.spaces.features(observations))
+        assert self.embed is not None
+        starts = range(0, length(observations), _ROWS_PER_PASS)
+        with torch.inference_mode():
+            passes = [
+                self.embed(rows_of(observations, slice(s, s + _ROWS_PER_PASS))) for s in starts
+            ]
+        return torch.cat(passes).cpu().numpy()
+
+    def act(self, observations: Observations, deterministic: bool = True) -> Array:
+        """(N, ...) actions for a batch of observations."""
+        # Results go straight into one array: small pieces kept between passes fragment the heap.
+        actions = np.empty(
+            (length(observations), *self.spaces.action_shape), self.spaces.action_dtype
+        )
+        for start in range(0, len(actions), _ROWS_PER_PASS):
+            rows = slice(start, start + _ROWS_PER_PASS)
+            actions[rows] = self.actor(rows_of(observations, rows), deterministic)
+        return actions
+
+    def predict(self, observations: Observations, state: Any = None) -> tuple[Array, None]:
+        return self.act(observations), None
+
+    def q_values(self, observations: Observations, actions: Array) -> Array:
+        """(N, K) values of the K `actions` (N, K, ...) in each of N states."""
+        import torch
+
+        per_pass = max(1, _ROWS_PER_PASS // actions.shape[1])
+        values = np.empty(actions.shape[:2], np.float32)
+        with torch.inference_mode():
+            for start in range(0, len(actions), per_pass):
+                rows = slice(start, start + per_pass)
+                values[rows] = (
+                    self._values(rows_of(observations, rows), actions[rows]).cpu().numpy()
+                )
+        return values
+
+    def _values(self, observations: Observations, actions: Array) -> Any:
+        import torch
+
+        assert self.critic is not None
+        network, inputs = self.critic.network, self.critic.inputs(observations)
+        device = next(network.parameters()).device
+        count, choices = actions.shape[:2]
+        if self.spaces.discrete:
+            values = network(inputs).view(count, -1, self.spaces.action_count).mean(1)
+            return values.gather(1, torch.tensor(actions, device=device))
+        encoded = torch.as_tensor(self.spaces.encode_actions(actions), device=device)
+        values = network(torch.cat([inputs.repeat_interleave(choices, 0), encoded], 1))
+        return values.mean(1).view(count, choices)
+
+    def with_critic_weights(self, change: Callable[[Array], Array]) -> Self:
+        """A copy in which each of the critic's parameter arrays has gone through `change`."""
+        assert self.critic is not None
+        network = copy.deepcopy(self.critic.network)
+        for parameter in network.parameters():
+            parameter.data = parameter.new_tensor(change(parameter.detach().cpu().numpy()))
+        return replace(self, critic=replace(self.critic, network=network))
+
+
+AgentSource = Callable[[Spaces, str], Agent]  # builds an agent on a device, inside a worker

@@ -1,0 +1,1 @@
+"""Stream files, and the runner that learns them."""
