@@ -9,16 +9,17 @@ from blast_agent.settings import Precision
 
 
 def hidden_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 on a CPU that multiplies it natively: elsewhere it gains nothing."""
+    """`auto` means bf16 on a CPU with native bf16, where it is faster, and fp32 elsewhere."""
     if precision not in get_args(Precision):
         raise BlastError(unknown("precision", precision, get_args(Precision)))
     if precision == "auto":
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        return torch.bfloat16 if native else torch.float32
+        native_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return torch.bfloat16 if native_bf16 else torch.float32
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def available_device(name: str) -> torch.device:
+    """The device called `name`; a `BlastError` if it is a GPU that torch cannot use."""
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise BlastError(f"device {name} is not available to this build of PyTorch")

@@ -1,4 +1,4 @@
-"""The base of every validated description, and the field types that people type by hand."""
+"""The base class of validated settings and records, and field types for user input."""
 
 import re
 import unicodedata
@@ -18,44 +18,65 @@ from pydantic import (
 from blast_agent.errors import BlastError, unknown
 
 MAX_COUNT = 1_000_000_000
-_COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([km]?)")
+_MAX_NAME_LENGTH = 200
+_UNPRINTABLE = ("Cc", "Cs")  # Unicode's categories for control characters and surrogates
+
+_COUNT = re.compile(
+    r"""
+    (?P<number>
+        \d{1,3}(?:,\d{3})+                          # 100,000
+      | \d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?      # 100000, 100_000, 1.5, 1e5
+    )
+    [ ]?
+    (?P<suffix>[km]?)
+    """,
+    re.VERBOSE,
+)
+_AMBIGUOUS_COUNT = re.compile(r"\d{1,3}\.\d{3}")  # 100.000 is a hundred, or a hundred thousand
+_MULTIPLIERS = {"": 1, "k": 1000, "m": 1_000_000}
 
 
 def parse_count(value: Any) -> Any:
+    """Read text such as `100000`, `1e5` or `100k`. Numbers pass through, for pydantic to check."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if not isinstance(value, str):
         return value
     match = _COUNT.fullmatch(value.strip().lower())
-    if not match or re.fullmatch(r"\d{1,3}\.\d{3}", match[0]):  # 100.000 reads two ways
+    if not match or _AMBIGUOUS_COUNT.fullmatch(match[0]):
         raise ValueError(f"{value!r} is not a count such as 100000, 1e5 or 100k")
-    return Decimal(match[1].replace(",", "")) * {"": 1, "k": 1000, "m": 1_000_000}[match[2]]
+    number = Decimal(match["number"].replace(",", ""))
+    return number * _MULTIPLIERS[match["suffix"]]
 
 
-def _name(value: str) -> str:
-    controls = any(unicodedata.category(character) in ("Cc", "Cs") for character in value)
-    if controls or not value.strip() or len(value) > 200:
-        raise ValueError("a task name is 1 to 200 printable characters")
+def _check_task_name(value: str) -> str:
+    unprintable = any(unicodedata.category(character) in _UNPRINTABLE for character in value)
+    if unprintable or not value.strip() or len(value) > _MAX_NAME_LENGTH:
+        raise ValueError(f"a task name is 1 to {_MAX_NAME_LENGTH} printable characters")
     return value
+
+
+def _lowercase(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(parse_count)]
-TaskName = Annotated[str, AfterValidator(_name)]
-Lowercase = BeforeValidator(
-    lambda value: value.strip().lower() if isinstance(value, str) else value
-)
+TaskName = Annotated[str, AfterValidator(_check_task_name)]
+Lowercase = BeforeValidator(_lowercase)
 
 
 class Schema(BaseModel):
-    """Frozen, and strict about keys."""
+    """A frozen pydantic model that refuses unknown keys, infinities and NaN."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
+        if not isinstance(data, dict):
+            return data
+        for key in data:
             if key not in cls.model_fields:
                 raise ValueError(unknown("key", key, cls.model_fields))
         return data
@@ -66,12 +87,7 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(str(p + 1) if isinstance(p, int) else p for p in fault["loc"])
-            message = fault["msg"].removeprefix("Value error, ")
-            if fault["type"] not in ("value_error", "missing"):
-                message = f"{message.replace('Input should', 'should')}, not {fault['input']!r}"
-            raise BlastError(f"{where}: {message}" if where else message) from None
+            raise BlastError(_describe_first_fault(error)) from None
 
     def updated(self, **changes: Any) -> Self:
         """A validated copy with the `changes` that are not None."""
@@ -79,5 +95,18 @@ class Schema(BaseModel):
         return self.parse(fields | given(changes))
 
 
+def _describe_first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] not in ("value_error", "missing"):  # pydantic's messages omit the value
+        message = message.replace("Input should", "should")
+        message = f"{message}, not {fault['input']!r}"
+    # Positions in a list are counted from 1.
+    path = [str(part + 1) if isinstance(part, int) else part for part in fault["loc"]]
+    location = ".".join(path)
+    return f"{location}: {message}" if location else message
+
+
 def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that are not None."""
     return {key: value for key, value in options.items() if value is not None}

@@ -12,22 +12,24 @@ import numpy as np
 def derive(seed: int, *purpose: object) -> int:
     """A 31-bit seed for one purpose, the same in every process."""
     digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
-    return int.from_bytes(digest[:4]) >> 1
+    return int.from_bytes(digest[:4]) >> 1  # fits a signed 32-bit integer
 
 
 def generator(seed: int, *purpose: object) -> np.random.Generator:
+    """A NumPy generator seeded by `derive`."""
     return np.random.default_rng(derive(seed, *purpose))
 
 
 @contextmanager
 def global_seed(seed: int) -> Iterator[None]:
-    """Seed the global generators for code that draws from them, then put them back."""
+    """Seed the global generators of Python, NumPy and torch, and restore them on exit."""
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
         np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
+        torch = sys.modules.get("torch")  # slow to import, so seeded only if already loaded
+        if torch is not None:
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(seed)
         yield
