@@ -28,7 +28,7 @@ from blast_agent import BlastError, FastSAC, Memory
 from blast_agent.core import retention
 from blast_agent.core.evaluation import ENDLESS_EPISODE_STEPS, play_episodes
 from blast_agent.data.transitions import each, rows_of
-from blast_agent.policy.memory_policy import belief_floor, updated_belief
+from blast_agent.policy.belief import belief_floor, updated_belief
 from blast_agent.store.records import Returns
 
 

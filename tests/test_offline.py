@@ -12,7 +12,7 @@ from blast_agent import BlastError, Memory
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.pipeline.owner import owner_of
-from blast_agent.policy.memory_policy import remembered
+from blast_agent.policy.network import history_after
 from blast_agent.settings import Settings
 
 SPACES = Spaces.of(make_slider())
@@ -55,19 +55,19 @@ def cloning_batch_of_marked_rows():
         probes = np.full((len(ROWS), 3, 1), 127 * label, np.int8)
         return replace(ROWS, local_actions=ROWS.actions * 0 + 1 + 2 * label, probe_actions=probes)
 
-    lessons = [
+    tasks = [
         TrainingTask(marked(-1), (0.1, 0.1), np.arange(300) < 7),
         TrainingTask(marked(1), (0.1, 0.1)),
     ]
-    rows = TrainingRows(lessons, SPACES, "task", torch.device("cpu"))
-    inputs, anchors = rows.cloning_batch(2000)
-    return (inputs * rows.scale + rows.mean).numpy(), anchors.numpy()
+    rows = TrainingRows(tasks, SPACES, "task", torch.device("cpu"))
+    inputs, labels = rows.cloning_batch(2000)
+    return (inputs * rows.scale + rows.mean).numpy(), labels.numpy()
 
 
 def test_a_probe_is_cloned_in_its_own_rows_context(in_worker):
-    inputs, anchors = in_worker(cloning_batch_of_marked_rows)
-    assert inputs[:, 3] - inputs[:, 2] == pytest.approx(anchors[:, 0])
-    assert len(np.unique(inputs[anchors[:, 0] < 0], axis=0)) == 7 * 4
+    inputs, labels = in_worker(cloning_batch_of_marked_rows)
+    assert inputs[:, 3] - inputs[:, 2] == pytest.approx(labels[:, 0])
+    assert len(np.unique(inputs[labels[:, 0] < 0], axis=0)) == 7 * 4
 
 
 def plain_cql_actions(discrete):
@@ -84,15 +84,15 @@ def plain_cql_actions(discrete):
     recipe = Settings(recipe="paper").training.model_copy(update=changes)
     torch.manual_seed(0)
     policies = list(
-        ActorTraining({"a": TrainingTask(rows)}, spaces, recipe).checkpoints(lambda *_: None)
+        ActorTraining({"a": TrainingTask(rows)}, spaces, recipe).candidates(lambda *_: None)
     )
     return len(policies), policies[-1].predict(np.array([[4.0, 20.0], [6.0, 20.0]]))[0].ravel()
 
 
 def test_plain_cql_learns_without_an_anchor(in_worker):
     for discrete in (False, True):
-        checkpoints, (below_goal, above_goal) = in_worker(plain_cql_actions, discrete)
-        assert checkpoints == 3
+        candidates, (below_goal, above_goal) = in_worker(plain_cql_actions, discrete)
+        assert candidates == 3
         assert below_goal > 1.2 > 0.8 > above_goal  # 1 is no push
 
 
@@ -167,11 +167,11 @@ def belief_against_habit():
         )
 
     torch.manual_seed(0)
-    lessons = {"a": TrainingTask(steps(0, 0.2, 0)), "b": TrainingTask(steps(0.03, 1.8, 1))}
+    tasks = {"a": TrainingTask(steps(0, 0.2, 0)), "b": TrainingTask(steps(0.03, 1.8, 1))}
     recipe = Settings(algo="bc", cloning_updates=1500).training
-    policy = next(ActorTraining(lessons, SPACES, recipe).checkpoints(lambda *_: None))
+    policy = next(ActorTraining(tasks, SPACES, recipe).candidates(lambda *_: None))
     rows = steps(0, 1.8, 2)
-    history = remembered(rows.observations, SPACES.encode_actions(rows.actions))
+    history = history_after(rows.observations, SPACES.encode_actions(rows.actions))
     state = (np.hstack([history, np.zeros((1000, 2), np.float32)]),)
     return policy.believed(policy.predict(rows.next_observations, state)[1])["a"].mean()
 

@@ -1,1 +1,1 @@
-"""Offline learners and the memory policy that they produce."""
+"""Offline training of the memory policy."""

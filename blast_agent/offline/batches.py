@@ -1,4 +1,4 @@
-"""Independent rows as d3rlpy mini-batches.
+"""Mini-batches of independent rows, for d3rlpy and for cloning.
 
 d3rlpy's own datasets take each next observation from the next row, which pruning has removed.
 """
@@ -13,151 +13,212 @@ from torch import Tensor
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
-from blast_agent.policy.memory_policy import network_inputs, remembered, state_before
+from blast_agent.policy.network import actor_inputs, history_after, history_before
 from blast_agent.selection.probes import labelled_states
 from blast_agent.settings import Context
 
-# This share of rows hides its history, so the policy also acts sensibly without any:
+# This share of each batch has its history hidden, so the policy also acts sensibly without any:
 # on an episode's first step, and for callers who do not pass its state back.
-HISTORY_DROPOUT = 0.2
+_HISTORY_DROPOUT = 0.2
+_MIN_DEVIATION = 1e-6  # an input that varies less counts as constant, and is not scaled
+_RANDOM_RANGE = 2**62  # so large that its remainders are uniform in practice
 
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """One task's rows, with the spread of their probes."""
+    """One task's part of the training data.
+
+    :param rows: Its kept rows.
+    :param spread: How far its probes move each feature.
+    :param cloned: A (N,) mask of the rows whose local actions are cloned, or None for all rows.
+    """
 
     rows: Transitions
     spread: Sequence[float] = ()
-    cloned: Array | None = None  # a mask, if only some rows' local actions are worth cloning
+    cloned: Array | None = None
 
     @property
-    def chosen(self) -> Array | slice:
+    def cloned_index(self) -> Array | slice:
         return slice(None) if self.cloned is None else self.cloned
 
 
 @dataclass(frozen=True)
-class AnchoredBatch(TorchMiniBatch):  # type: ignore[misc]
-    anchor_inputs: Tensor = torch.empty(0)  # noqa: RUF009
-    anchors: Tensor = torch.empty(0)  # noqa: RUF009
+class BatchWithLabels(TorchMiniBatch):  # type: ignore[misc]
+    """d3rlpy's mini-batch, with a separately drawn batch for the cloning loss."""
+
+    # The base class ends in a field with a default, so these need defaults too.
+    cloning_inputs: Tensor = torch.empty(0)  # noqa: RUF009
+    labels: Tensor = torch.empty(0)  # noqa: RUF009
+
+
+class BalancedSampler:
+    """Draws from tasks whose rows lie end to end, every task equally often."""
+
+    def __init__(self, task_sizes: Sequence[int], device: torch.device):
+        self._sizes = torch.tensor(task_sizes, device=device)
+        self._starts = self._sizes.cumsum(0) - self._sizes
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """The (count,) task numbers and (count,) row indices of a sample with replacement."""
+        device = self._sizes.device
+        tasks = torch.randint(len(self._sizes), (count,), device=device)
+        # `randint` takes only one upper bound, and each task has its own.
+        offsets = torch.randint(_RANDOM_RANGE, (count,), device=device) % self._sizes[tasks]
+        return tasks, self._starts[tasks] + offsets
 
 
 class Table:
-    """Columns resident on the device. Every task is drawn equally often."""
+    """The columns of all tasks, joined as float32 tensors on the device.
+
+    One column must be `inputs`, of (N, input size). Call `standardise` before drawing batches.
+    """
 
     def __init__(self, tasks: Sequence[Mapping[str, Array]], device: torch.device):
-        self.columns = {
-            name: torch.as_tensor(
-                np.concatenate([task[name] for task in tasks], dtype=np.float32), device=device
-            )
-            for name in tasks[0]
-        }
-        self._sizes = torch.tensor([len(task["inputs"]) for task in tasks], device=device)
-        self._starts = self._sizes.cumsum(0) - self._sizes
+        self.columns: dict[str, Tensor] = {}
+        for name in tasks[0]:
+            joined = np.concatenate([task[name] for task in tasks], dtype=np.float32)
+            self.columns[name] = torch.as_tensor(joined, device=device)
+        self._sampler = BalancedSampler([len(task["inputs"]) for task in tasks], device)
 
-    def scaling(self, flags: int) -> tuple[Tensor, Tensor]:
-        """The inputs' mean and scale. The last `flags` are of unit size, however seldom set."""
-        inputs = self.columns["inputs"]
-        spread = inputs.double().std(0, correction=0).float()
-        scale = torch.where(spread > 1e-6, spread, 1)
-        scale[len(scale) - flags :] = 1
-        return inputs.double().mean(0).float(), scale
+    def input_statistics(self, flag_count: int) -> tuple[Tensor, Tensor]:
+        """The mean and scale of each input.
 
-    def standardise(self, mean: Tensor, scale: Tensor, history: int) -> None:
-        """`history` counts the last inputs, which dropout hides."""
-        for name in self.columns.keys() & {"inputs", "next_inputs"}:
-            self.columns[name].sub_(mean).div_(scale)
-        self._hidden = (-mean / scale)[len(mean) - history :]
+        The last `flag_count` inputs are 0 or 1. They keep a scale of 1, because dividing a rare
+        flag by its deviation would make it huge.
+        """
+        inputs = self.columns["inputs"].double()
+        deviation = inputs.std(0, correction=0).float()
+        scale = torch.where(deviation > _MIN_DEVIATION, deviation, 1)
+        scale[len(scale) - flag_count :] = 1
+        return inputs.mean(0).float(), scale
 
-    def indices(self, count: int) -> Tensor:
-        device = self._sizes.device
-        task = torch.randint(len(self._sizes), (count,), device=device)
-        offset = torch.randint(2**62, (count,), device=device) % self._sizes[task]
-        return self._starts[task] + offset
+    def standardise(self, mean: Tensor, scale: Tensor, history_size: int = 0) -> None:
+        """Standardise the inputs in place. The last `history_size` of them are the history."""
+        for name in ("inputs", "next_inputs"):
+            if name in self.columns:
+                self.columns[name].sub_(mean).div_(scale)
+        standardised_zeros = -mean / scale
+        self._empty_history = standardised_zeros[len(mean) - history_size :]
+
+    def draw_indices(self, count: int) -> Tensor:
+        _, indices = self._sampler.draw(count)
+        return indices
 
     def draw(self, count: int) -> dict[str, Tensor]:
-        index = self.indices(count)
-        batch = {name: column.index_select(0, index) for name, column in self.columns.items()}
+        """A batch of every column, with the history of some rows hidden."""
+        indices = self.draw_indices(count)
+        batch = {name: column.index_select(0, indices) for name, column in self.columns.items()}
         self.drop_history(batch["inputs"])
         return batch
 
     def drop_history(self, inputs: Tensor) -> None:
-        if len(self._hidden):
-            inputs[: int(len(inputs) * HISTORY_DROPOUT), -len(self._hidden) :] = self._hidden
-
-
-def _steps(rows: Transitions, spaces: Spaces, context: Context, task: Array) -> dict[str, Array]:
-    features, actions = spaces.features(rows.observations), spaces.encode_actions(rows.actions)
-    following, after = spaces.features(rows.next_observations), remembered(features, actions)
-    return {
-        "inputs": network_inputs(context, features, state_before(rows, spaces), task),
-        "next_inputs": network_inputs(context, following, after, task),
-        "actions": rows.actions[:, None] if spaces.discrete else actions,
-        "rewards": rows.rewards[:, None],
-        "terminals": rows.terminals[:, None],
-    }
-
-
-def _labels(lesson: TrainingTask, spaces: Spaces) -> dict[str, Array]:
-    """Without their context, which is as wide as the tasks are many."""
-    states, actions = labelled_states(lesson.rows[lesson.chosen], spaces, lesson.spread)
-    return {"inputs": states, "anchors": actions}
-
-
-def _labelled_rows(tasks: Sequence[TrainingTask]) -> Array:
-    """The row of each label, numbered across the tasks."""
-    numbers, first = [], 0
-    for lesson in tasks:
-        own = np.arange(first, first := first + len(lesson.rows))[lesson.chosen]
-        numbers.append(np.tile(own, 1 + lesson.rows.probe_actions.shape[1]))
-    return np.concatenate(numbers)
+        """Hide the history of a batch's first rows, in place."""
+        history_size = len(self._empty_history)
+        if history_size > 0:
+            dropped_rows = int(len(inputs) * _HISTORY_DROPOUT)
+            inputs[:dropped_rows, -history_size:] = self._empty_history
 
 
 class TrainingRows:
-    """The global buffer, scaled and resident on the device."""
+    """The global buffer on the device, with standardised inputs and rewards of unit size.
+
+    With the context `belief`, the actor trains on the true task in place of the belief.
+    """
 
     def __init__(
         self, tasks: Sequence[TrainingTask], spaces: Spaces, context: Context, device: torch.device
     ):
-        steps = [
-            _steps(lesson.rows, spaces, context, task)
-            for lesson, task in zip(tasks, np.eye(len(tasks), dtype=np.float32), strict=True)
-        ]
-        self._steps = Table(steps, device)
-        self._labels = Table([_labels(lesson, spaces) for lesson in tasks], device)
-        self._labelled_rows = torch.as_tensor(_labelled_rows(tasks), device=device)
-        rewards = self._steps.columns["rewards"]
-        rewards /= float(rewards.double().square().mean().sqrt()) or 1
-        flags = {"none": 0, "history": 1}.get(context, len(tasks))
-        self.mean, self.scale = self._steps.scaling(flags)
-        self.input_size = len(self.mean)
-        history = self.input_size - spaces.feature_size if context == "history" else 0
-        self._steps.standardise(self.mean, self.scale, history)
-        size = spaces.feature_size
-        self._labels.standardise(self.mean[:size], self.scale[:size], history=0)
+        one_hots = np.eye(len(tasks), dtype=np.float32)
+        transitions = []
+        for task, one_hot in zip(tasks, one_hots, strict=True):
+            transitions.append(_transition_columns(task.rows, spaces, context, one_hot))
+        self._transitions = Table(transitions, device)
+        self._labels = Table([_label_columns(task, spaces) for task in tasks], device)
+        self._row_of_label = torch.as_tensor(_row_of_each_label(tasks), device=device)
+
+        rewards = self._transitions.columns["rewards"]
+        root_mean_square = float(rewards.double().square().mean().sqrt())
+        if root_mean_square != 0:
+            rewards /= root_mean_square
+
+        feature_size = spaces.feature_size
+        self.input_size = self._transitions.columns["inputs"].shape[1]
+        context_size = self.input_size - feature_size
+        if context == "history":
+            flag_count = 1  # whether there was a last step
+            history_size = context_size
+        else:
+            flag_count = context_size  # the one-hot task, if there is one
+            history_size = 0
+        self.mean, self.scale = self._transitions.input_statistics(flag_count)
+        self._transitions.standardise(self.mean, self.scale, history_size)
+        self._labels.standardise(self.mean[:feature_size], self.scale[:feature_size])
 
     def cloning_batch(self, count: int) -> tuple[Tensor, Tensor]:
-        """A probe borrows its row's context, which teaches that the state decides the action."""
-        index = self._labels.indices(count)
-        states, anchors = (part.index_select(0, index) for part in self._labels.columns.values())
-        inputs = self._steps.columns["inputs"].index_select(0, self._labelled_rows[index])
-        inputs[:, : states.shape[1]] = states
-        self._steps.drop_history(inputs)
-        return inputs, anchors
+        """(count, input_size) inputs of rows and probes, and their (count, action_size) labels.
 
-    def batch(self, count: int) -> AnchoredBatch:
-        batch = self._steps.draw(count)
-        actions, rewards = batch["actions"], batch["rewards"]
-        anchor_inputs, anchors = self.cloning_batch(count)
-        return AnchoredBatch(
+        A probe takes the context of its row, which teaches that the state decides the action.
+        """
+        indices = self._labels.draw_indices(count)
+        features = self._labels.columns["inputs"].index_select(0, indices)
+        labels = self._labels.columns["labels"].index_select(0, indices)
+        inputs = self._transitions.columns["inputs"].index_select(0, self._row_of_label[indices])
+        inputs[:, : features.shape[1]] = features
+        self._transitions.drop_history(inputs)
+        return inputs, labels
+
+    def batch(self, count: int) -> BatchWithLabels:
+        """`count` transitions for a d3rlpy update, and as many labelled states."""
+        batch = self._transitions.draw(count)
+        actions = batch["actions"]
+        rewards = batch["rewards"]
+        cloning_inputs, labels = self.cloning_batch(count)
+        return BatchWithLabels(
             observations=batch["inputs"],
             actions=actions,
             rewards=rewards,
             next_observations=batch["next_inputs"],
             terminals=batch["terminals"],
             intervals=torch.ones_like(rewards),
-            next_actions=actions,  # no learner here reads this or the next
-            returns_to_go=rewards,
+            next_actions=actions,  # required, but unread by these learners
+            returns_to_go=rewards,  # likewise
             device=str(actions.device),
-            anchor_inputs=anchor_inputs,
-            anchors=anchors,
+            cloning_inputs=cloning_inputs,
+            labels=labels,
         )
+
+
+def _transition_columns(
+    rows: Transitions, spaces: Spaces, context: Context, task_one_hot: Array
+) -> dict[str, Array]:
+    features = spaces.features(rows.observations)
+    next_features = spaces.features(rows.next_observations)
+    encoded_actions = spaces.encode_actions(rows.actions)
+    history = history_before(rows, spaces)
+    next_history = history_after(features, encoded_actions)
+    return {
+        "inputs": actor_inputs(context, features, history, task_one_hot),
+        "next_inputs": actor_inputs(context, next_features, next_history, task_one_hot),
+        "actions": rows.actions[:, None] if spaces.discrete else encoded_actions,
+        "rewards": rows.rewards[:, None],
+        "terminals": rows.terminals[:, None],
+    }
+
+
+def _label_columns(task: TrainingTask, spaces: Spaces) -> dict[str, Array]:
+    # The context is left out to save memory: it can have a column for every task.
+    features, labels = labelled_states(task.rows[task.cloned_index], spaces, task.spread)
+    return {"inputs": features, "labels": labels}
+
+
+def _row_of_each_label(tasks: Sequence[TrainingTask]) -> Array:
+    """Indices into the rows of all tasks, in the order of `labelled_states`."""
+    indices = []
+    start = 0
+    for task in tasks:
+        end = start + len(task.rows)
+        cloned_rows = np.arange(start, end)[task.cloned_index]
+        probe_count = task.rows.probe_actions.shape[1]
+        indices.append(np.tile(cloned_rows, 1 + probe_count))
+        start = end
+    return np.concatenate(indices)

@@ -1,7 +1,7 @@
-"""Networks and optimizers, some of them for d3rlpy's factories."""
+"""What the offline learners share: d3rlpy's factories, the schedule, and conversion to NumPy."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,16 +16,19 @@ from blast_agent.data.transitions import Array
 
 
 class Encoder(nn.Module):
-    """A ReLU perceptron. Its input layer and the head after it stay in fp32."""
+    """The hidden layers of a ReLU network. All but the first run in `dtype`; outputs are fp32."""
 
     def __init__(self, sizes: Iterable[int], dtype: torch.dtype):
         super().__init__()
-        self.linears = [nn.Linear(before, after) for before, after in pairwise(sizes)]
+        # The list is typed and quick to slice. The `ModuleList` registers the parameters.
+        self.linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
         self.layers = nn.ModuleList(self.linears)
         self._dtype = dtype
 
     def forward(self, inputs: Tensor, actions: Tensor | None = None) -> Tensor:
-        x: Tensor = self.linears[0](inputs if actions is None else torch.cat([inputs, actions], 1))
+        if actions is not None:
+            inputs = torch.cat([inputs, actions], 1)
+        x: Tensor = self.linears[0](inputs)
         x = x.to(self._dtype).relu_()
         for layer in self.linears[1:]:
             x = linear(x, layer.weight.to(self._dtype), layer.bias.to(self._dtype)).relu_()
@@ -34,6 +37,8 @@ class Encoder(nn.Module):
 
 @dataclass
 class MixedPrecisionEncoders(EncoderFactory):  # type: ignore[misc]
+    """Makes d3rlpy build `Encoder`s."""
+
     hidden: tuple[int, ...]
     dtype: torch.dtype
 
@@ -48,30 +53,41 @@ class MixedPrecisionEncoders(EncoderFactory):  # type: ignore[misc]
 
 @dataclass
 class FusedAdam(OptimizerFactory):  # type: ignore[misc]
+    """Makes d3rlpy use torch's fused Adam, which is faster on small networks."""
+
     def create_optimizer(
         self, named_modules: Iterable[tuple[str, nn.Module]], lr: float
     ) -> torch.optim.Optimizer:
-        parameters = [p for _, module in named_modules for p in module.parameters(recurse=False)]
+        parameters: list[nn.Parameter] = []
+        for _, module in named_modules:
+            parameters += module.parameters(recurse=False)
         return torch.optim.Adam(parameters, lr=lr, fused=True)
 
 
-def implementation(config: Any, input_size: int, action_size: int, device: torch.device) -> Any:
-    """The object behind one of d3rlpy's algorithms, which takes mini-batches of tensors."""
+def build_learner(config: Any, input_size: int, action_size: int, device: torch.device) -> Any:
+    """The `impl` of a d3rlpy algorithm, which updates on tensors and needs no d3rlpy dataset."""
     algorithm = config.create(device=f"{device.type}:{device.index or 0}")
     algorithm.create_impl((input_size,), action_size)
     return algorithm.impl
 
 
-def annealed(optimizer: torch.optim.Optimizer, rate: float, total: int) -> Iterator[int]:
-    """Counts updates from 1, while the learning rate falls from `rate` along a cosine."""
+def annealed_updates(optimizer: torch.optim.Optimizer, rate: float, total: int) -> Iterator[int]:
+    """Count from 1 to `total`, while the learning rate falls from `rate` along a cosine."""
     for done in range(total):
         optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done / total)) / 2
         yield done + 1
 
 
-def network_arrays(mean: Tensor, scale: Tensor, layers: Sequence[nn.Linear]) -> dict[str, Array]:
-    """A perceptron as the memory policy holds it."""
-    tensors = {"mean": mean, "scale": scale}
-    for i, layer in enumerate(layers):
-        tensors |= {f"weight{i}": layer.weight.T, f"bias{i}": layer.bias}
+def copy_to_numpy(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in tensors.items()}
+
+
+def mlp_arrays(
+    mean: Tensor, scale: Tensor, layers: Sequence[nn.Linear], prefix: str = ""
+) -> dict[str, Array]:
+    """A copy of a network, as `mlp_forward` reads it."""
+    tensors = {f"{prefix}mean": mean, f"{prefix}scale": scale}
+    for number, layer in enumerate(layers):
+        tensors[f"{prefix}weight{number}"] = layer.weight.T
+        tensors[f"{prefix}bias{number}"] = layer.bias
+    return copy_to_numpy(tensors)

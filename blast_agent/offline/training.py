@@ -10,145 +10,188 @@ import torch
 from torch import Tensor, nn
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Observations
+from blast_agent.data.transitions import Array, Observations, Transitions
 from blast_agent.errors import DivergedError
 from blast_agent.offline.batches import TrainingRows, TrainingTask
+from blast_agent.offline.belief_training import fit_belief
 from blast_agent.offline.cql import AnchoredCQL
 from blast_agent.offline.learners import create_learner
-from blast_agent.offline.networks import annealed, network_arrays
-from blast_agent.offline.recognition import fit_recognition
+from blast_agent.offline.networks import annealed_updates, mlp_arrays
 from blast_agent.offline.transformer_training import Transformer
-from blast_agent.offline.vision_training import fit_vision, seen_rows
+from blast_agent.offline.vision_training import encode_rows, fit_vision
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
-from blast_agent.policy.vision import see
+from blast_agent.policy.vision import encode_images
 from blast_agent.precision import available_device, hidden_dtype
 from blast_agent.selection.agent import Agent, Critic
 from blast_agent.settings import Recipe
 from blast_agent.stacked_mlp import StackedMlp, linears
 
-CLONING_LEARNING_RATE = 3e-3
-RESTART_SHARE = 0.25
-FIRST_SHARE = 0.3  # of the cloning updates: for the convolutions, and for the belief
+_CLONING_LEARNING_RATE = 3e-3
+_RESTART_SHARE = 0.25  # of the updates of a full training
+_PRETRAINING_SHARE = 0.3  # of the cloning updates, each for the convolutions and for the belief
 
+# Called after every update with the stage's name, the updates done and their total.
 Progress = Callable[[str, int, int], None]
 
 
 class Training(ABC):
-    """Draws from torch's global generator, which the caller seeds."""
+    """One training of a memory policy. The caller seeds torch's global generator, which it uses.
+
+    The convolutions and the belief, where needed, are trained on construction and then frozen.
+    """
 
     def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
         self._device = available_device(recipe.device)
-        self._names, self._spaces, self._recipe = tuple(tasks), spaces, recipe
-        self._lessons = list(tasks.values())
+        self._spaces = spaces
+        self._recipe = recipe
+        self._task_names = tuple(tasks)
+        self._tasks = list(tasks.values())
         self._cloning_updates = recipe.cloning_for(len(tasks))
-        self._fixed: dict[str, Array] = {}  # the policy's arrays that are trained first, and once
+        main_updates = self._cloning_updates or recipe.updates
+        self._pretraining_updates = math.ceil(_PRETRAINING_SHARE * main_updates)
+
+        self._frozen_arrays: dict[str, Array] = {}
         if spaces.has_images:
-            rows = [lesson.rows for lesson in self._lessons]
-            self._fixed = fit_vision(rows, spaces, self._first_updates, self._device)
-            self._lessons = [
-                replace(lesson, rows=seen_rows(self._fixed, spaces, lesson.rows))
-                for lesson in self._lessons
+            self._frozen_arrays = fit_vision(
+                self._rows_by_task, spaces, self._pretraining_updates, self._device
+            )
+            self._tasks = [
+                replace(task, rows=encode_rows(self._frozen_arrays, spaces, task.rows))
+                for task in self._tasks
             ]
 
-    @property
-    def _first_updates(self) -> int:
-        return math.ceil(FIRST_SHARE * (self._cloning_updates or self._recipe.updates))
-
     @abstractmethod
-    def checkpoints(self, progress: Progress) -> Iterator[MemoryPolicy]:
-        """Train, yielding the policy at the recipe's checkpoints and at the end."""
+    def candidates(self, progress: Progress) -> Iterator[MemoryPolicy]:
+        """Train, yielding the policy at the recipe's interval, if it has one, and at the end."""
 
-    def _is_checkpoint(self, done: int, total: int) -> bool:
-        return done < total and done % (self._recipe.checkpoint_every or total) == 0
+    @property
+    def _rows_by_task(self) -> list[Transitions]:
+        return [task.rows for task in self._tasks]
 
-    def _policy(self, kind: type[MemoryPolicy], arrays: dict[str, Array]) -> MemoryPolicy:
-        arrays |= self._fixed
+    def _early_candidate_due(self, done: int, total: int) -> bool:
+        interval = self._recipe.checkpoint_every
+        if not interval:
+            return False
+        return done < total and done % interval == 0
+
+    def _build_policy(
+        self, policy_class: type[MemoryPolicy], arrays: dict[str, Array]
+    ) -> MemoryPolicy:
+        arrays = arrays | self._frozen_arrays
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise DivergedError("training diverged: the policy's weights are not finite")
-        return kind(self._spaces, self._recipe.context, self._names, arrays)
+        return policy_class(self._spaces, self._recipe.context, self._task_names, arrays)
 
 
 class TransformerTraining(Training):
-    def checkpoints(self, progress: Progress) -> Iterator[MemoryPolicy]:
-        rows, total = [lesson.rows for lesson in self._lessons], self._recipe.updates
-        transformer = Transformer(rows, self._spaces.seen, self._recipe, self._device)
+    """Trains a Decision Transformer."""
+
+    def candidates(self, progress: Progress) -> Iterator[MemoryPolicy]:
+        transformer = Transformer(self._rows_by_task, self._spaces.seen, self._recipe, self._device)
+        total = self._recipe.updates
         for done in transformer.updates():
             progress("transformer", done, total)
-            if done == total or self._is_checkpoint(done, total):
-                yield self._policy(TransformerPolicy, transformer.arrays())
+            if done == total or self._early_candidate_due(done, total):
+                yield self._build_policy(TransformerPolicy, transformer.arrays())
 
 
 class ActorTraining(Training):
-    """Cloning first if the recipe is anchored, then its actor-critic or Q-learning."""
+    """Trains an MLP actor: by cloning if the recipe has an anchor, then by offline RL."""
 
     def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
         super().__init__(tasks, spaces, recipe)
-        device, spaces = self._device, spaces.seen
-        self._rows = TrainingRows(self._lessons, spaces, recipe.context, device)
-        self._learner = learner = create_learner(self._rows.input_size, spaces, recipe, device)
-        # Where actions are discrete, the Q-values are also the policy.
-        actor = learner.q_function[0] if spaces.discrete else learner.policy
-        self._optimizer = learner.q_function_optim if spaces.discrete else learner.policy_optim
-        # The head after the hidden layers is the mean; a Gaussian's spread, after it, is left out.
-        self._layers = linears(actor)[: len(recipe.actor_hidden) + 1]
-        self._dtype = hidden_dtype(recipe.precision, device)
-        if recipe.context == "belief":
-            rows = [lesson.rows for lesson in self._lessons]
-            self._fixed |= fit_recognition(rows, spaces, self._first_updates, self._dtype, device)
+        self._dtype = hidden_dtype(recipe.precision, self._device)
+        self._rows = TrainingRows(self._tasks, spaces.seen, recipe.context, self._device)
+        self._learner = create_learner(self._rows.input_size, spaces.seen, recipe, self._device)
+        if spaces.discrete:  # the Q-values are also the policy
+            actor = self._learner.q_function[0]
+            self._actor_optimizer = self._learner.q_function_optim
+        else:
+            actor = self._learner.policy
+            self._actor_optimizer = self._learner.policy_optim
+        # The hidden layers and the mean. A Gaussian's log deviation comes later, and is left out.
+        self._actor_layers = linears(actor)[: len(recipe.actor_hidden) + 1]
 
-    def checkpoints(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
+        if recipe.context == "belief":
+            self._frozen_arrays |= fit_belief(
+                self._rows_by_task,
+                spaces.seen,
+                self._pretraining_updates,
+                self._dtype,
+                self._device,
+            )
+
+    def candidates(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
+        """As `Training.candidates`, for `share` of the recipe's updates."""
         recipe = self._recipe
-        updates = 0 if recipe.algo == "bc" else math.ceil(recipe.updates * share)
-        counts: Iterable[int] = range(1, updates + 1)
         if recipe.anchor:
             self._clone(math.ceil(self._cloning_updates * share), progress)
-        if recipe.anchor or recipe.algo != "cql":
-            counts = annealed(self._optimizer, recipe.actor_learning_rate, updates)
-        for done in counts:
+
+        total = 0 if recipe.algo == "bc" else math.ceil(recipe.updates * share)
+        stage = recipe.algo.upper()
+        for done in self._offline_updates(total):
             try:
-                self._learner.update(self._rows.batch(recipe.batch_size), done - 1)
+                self._learner.update(self._rows.batch(recipe.batch_size), grad_step=done - 1)
             except ValueError as error:  # torch's distributions refuse NaN
-                raise DivergedError(f"{recipe.algo.upper()} diverged at update {done}") from error
-            progress(recipe.algo.upper(), done, updates)
-            if self._is_checkpoint(done, updates):
+                raise DivergedError(f"{stage} diverged at update {done}") from error
+            progress(stage, done, total)
+            if self._early_candidate_due(done, total):
                 yield self.policy()
         yield self.policy()
 
     def restart(self, progress: Progress) -> MemoryPolicy:
-        """Train on briefly from the full learning rate, with the other form of the anchor."""
+        """A warm restart: train on briefly from the full learning rate.
+
+        With continuous actions, each restart switches between the two cloning losses.
+        """
         if isinstance(self._learner, AnchoredCQL):
-            self._learner.squared = not self._learner.squared
-        return list(self.checkpoints(progress, RESTART_SHARE))[-1]
+            self._learner.squared_error = not self._learner.squared_error
+        candidates = list(self.candidates(progress, _RESTART_SHARE))
+        return candidates[-1]
+
+    def policy(self) -> MemoryPolicy:
+        """A copy of the policy as it is now."""
+        arrays = mlp_arrays(self._rows.mean, self._rows.scale, self._actor_layers)
+        return self._build_policy(MemoryPolicy, arrays)
+
+    def agent(self) -> Agent:
+        """The actor and the first critic as an `Agent`. The recipe's context must be `none`."""
+        policy = self.policy()
+        *hidden_layers, head = linears(self._learner.q_function[0])
+        q_network = nn.Sequential()
+        for layer in hidden_layers:
+            q_network.extend([layer, nn.ReLU()])
+        q_network.append(head)
+
+        def act(observations: Observations, deterministic: bool) -> Array:
+            actions, _ = policy.predict(observations)
+            return actions
+
+        def network_inputs(observations: Observations) -> Tensor:
+            encoded = encode_images(self._frozen_arrays, self._spaces, observations)
+            features = torch.as_tensor(self._spaces.seen.features(encoded), device=self._device)
+            return (features - self._rows.mean) / self._rows.scale
+
+        return Agent(self._spaces, act, Critic(q_network, network_inputs), embed=network_inputs)
+
+    def _offline_updates(self, total: int) -> Iterable[int]:
+        recipe = self._recipe
+        if recipe.algo == "cql" and not recipe.anchor:  # the paper's CQL has a constant rate
+            return range(1, total + 1)
+        return annealed_updates(self._actor_optimizer, recipe.actor_learning_rate, total)
 
     def _clone(self, total: int, progress: Progress) -> None:
-        optimizer = self._optimizer
-        optimizer.state.clear()  # at each change of loss, the last one's moments mislead
+        optimizer = self._actor_optimizer
+        optimizer.state.clear()  # Adam's moments from one loss would mislead it on the next
         optimizer.zero_grad()
-        network = StackedMlp([[layer] for layer in self._layers], 1, self._dtype)
-        for done in annealed(optimizer, CLONING_LEARNING_RATE, total):
-            inputs, anchors = self._rows.cloning_batch(self._recipe.batch_size)
+        network = StackedMlp.single(self._actor_layers, self._dtype)
+        for done in annealed_updates(optimizer, _CLONING_LEARNING_RATE, total):
+            inputs, labels = self._rows.cloning_batch(self._recipe.batch_size)
             outputs = network.forward(inputs).requires_grad_()
-            loss = self._learner.cloning_loss(outputs[0], anchors)
-            network.backward(torch.autograd.grad(loss, outputs)[0])
+            loss = self._learner.cloning_loss(outputs[0], labels)
+            (output_grad,) = torch.autograd.grad(loss, outputs)
+            network.backward(output_grad)
             optimizer.step()
             progress("cloning", done, total)
         optimizer.state.clear()
-
-    def policy(self) -> MemoryPolicy:
-        arrays = network_arrays(self._rows.mean, self._rows.scale, self._layers)
-        return self._policy(MemoryPolicy, arrays)
-
-    def agent(self) -> Agent:
-        """The actor and the first critic, of a training without context."""
-        policy = self.policy()
-        *hidden, head = linears(self._learner.q_function[0])
-        network = nn.Sequential(*(m for layer in hidden for m in (layer, nn.ReLU())), head)
-
-        def inputs(observations: Observations) -> Tensor:
-            seen = see(self._fixed, self._spaces, observations)
-            features = torch.as_tensor(self._spaces.seen.features(seen), device=self._device)
-            return (features - self._rows.mean) / self._rows.scale
-
-        critic = Critic(network, inputs)
-        return Agent(self._spaces, lambda seen, _: policy.predict(seen)[0], critic, embed=inputs)

@@ -1,90 +1,117 @@
-"""Teaching the convolutions, once, so that every offline learner can work on their features."""
+"""Training of the convolutions. It comes first, so every offline learner works on features."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
-from blast_agent.offline.networks import annealed
-from blast_agent.policy.vision import see, upright, vision_layers
+from blast_agent.offline.batches import BalancedSampler
+from blast_agent.offline.networks import annealed_updates, copy_to_numpy
+from blast_agent.policy.vision import channels_last, encode_images, encoder_name, vision_layers
 
 _BATCH_SIZE = 64
 _LEARNING_RATE = 1e-3
-_FAINTEST = 16  # of 255: a channel that varies less is not magnified
-_HEAD = 256
-_ROWS_PER_PASS = 256
-
-
-def _untrained(spaces: Spaces, sample: Any) -> nn.ParameterDict:
-    arrays = nn.ParameterDict()
-    for name, inputs, outputs in vision_layers(spaces):
-        arrays[f"{name}_weight"] = torch.randn(inputs, outputs) / inputs**0.5
-        arrays[f"{name}_bias"] = torch.zeros(outputs)
-    for number, part in enumerate(spaces.parts):
-        if part.image:
-            images = upright(part, sample if part.key is None else sample[part.key])
-            spread, mean = torch.std_mean(torch.tensor(images).float(), (0, 1, 2), correction=0)
-            arrays[f"eye{number}_mean"] = nn.Parameter(mean, requires_grad=False)
-            arrays[f"eye{number}_scale"] = nn.Parameter(spread + _FAINTEST, requires_grad=False)
-    return arrays
-
-
-def _as_numpy(arrays: nn.ParameterDict) -> dict[str, Array]:
-    return {name: array.detach().cpu().numpy() for name, array in arrays.items()}
+_HEAD_WIDTH = 256
+_MIN_PIXEL_SCALE = 16  # out of 255, so that a nearly constant channel is not magnified
+_SAMPLE_ROWS = 256  # at most, for the means and scales of the inputs
+_ROWS_PER_PASS = 256  # bounds the memory that encoding takes
 
 
 def fit_vision(
     tasks: Sequence[Transitions], spaces: Spaces, updates: int, device: torch.device
 ) -> dict[str, Array]:
-    """Features from which each task's local actions, and the task itself, can be told."""
-    rows, sizes = Transitions.concatenate(tasks), torch.tensor([len(task) for task in tasks])
-    sample = rows[:: len(rows) // _ROWS_PER_PASS + 1].observations
-    arrays, outputs = _untrained(spaces, sample), len(tasks) * (spaces.action_size + 1)
+    """Train the convolutions to predict the task and its local actions, and return their arrays.
+
+    The predictions come from a head that is then discarded. For each task it has one logit for
+    the task itself, followed by that task's action.
+    """
+    rows = Transitions.concatenate(tasks)
+    stride = len(rows) // _SAMPLE_ROWS + 1
+    sample = rows[::stride].observations
+    encoder = _new_encoder(spaces, sample)
     head = nn.Sequential(
-        nn.Linear(spaces.feature_size, _HEAD), nn.ReLU(), nn.Linear(_HEAD, outputs)
+        nn.Linear(spaces.feature_size, _HEAD_WIDTH),
+        nn.ReLU(),
+        nn.Linear(_HEAD_WIDTH, len(tasks) * (1 + spaces.action_size)),
     )
-    optimizer = torch.optim.Adam(nn.ModuleList([arrays, head]).to(device).parameters(), fused=True)
-    wanted = torch.as_tensor(spaces.encode_actions(rows.local_actions), device=device)
-    # Only the images' features are of about unit size already.
-    plain = spaces.seen.features(see(_as_numpy(arrays), spaces, sample))
-    others = np.repeat([not p.image for p in spaces.parts], [p.size for p in spaces.parts])
-    mean = torch.as_tensor(plain.mean(0) * others, device=device)
-    scale = torch.as_tensor(np.where(others & (plain.std(0) > 0), plain.std(0), 1), device=device)
-    loss = cross_entropy if spaces.discrete else mse_loss
+    modules = nn.ModuleList([encoder, head]).to(device)
+    optimizer = torch.optim.Adam(modules.parameters(), fused=True)
 
-    for _ in annealed(optimizer, _LEARNING_RATE, updates):
-        task = torch.randint(len(tasks), (_BATCH_SIZE,))
-        index = (sizes.cumsum(0) - sizes)[task] + torch.randint(2**62, task.shape) % sizes[task]
-        batch = each(lambda a: torch.tensor(a, device=device), rows_of(rows.observations, index))
+    labels = torch.as_tensor(spaces.encode_actions(rows.local_actions), device=device)
+    mean, scale = _feature_statistics(encoder, spaces, sample, device)
+    action_loss_of = cross_entropy if spaces.discrete else mse_loss
+    # The images stay on the CPU, and only each batch goes to the device.
+    sampler = BalancedSampler([len(task) for task in tasks], torch.device("cpu"))
+    to_device = partial(torch.tensor, device=device)
+
+    for _ in annealed_updates(optimizer, _LEARNING_RATE, updates):
+        task_numbers, indices = sampler.draw(_BATCH_SIZE)
+        observations = each(to_device, rows_of(rows.observations, indices))
         with device:
-            features = spaces.seen.features(see(dict(arrays), spaces, batch, torch), torch)
-        by_task = head((features - mean) / scale).view(_BATCH_SIZE, len(tasks), -1)
-        error = loss(by_task[torch.arange(_BATCH_SIZE), task, 1:], wanted[index])
+            encoded = encode_images(dict(encoder), spaces, observations, torch)
+            features = spaces.seen.features(encoded, torch)
+        outputs = head((features - mean) / scale).view(_BATCH_SIZE, len(tasks), -1)
+        actions = outputs[torch.arange(_BATCH_SIZE), task_numbers, 1:]
+        action_loss = action_loss_of(actions, labels[indices])
+        task_loss = cross_entropy(outputs[..., 0], task_numbers.to(device))
         optimizer.zero_grad()
-        torch.autograd.backward(error + cross_entropy(by_task[..., 0], task.to(device)))
+        torch.autograd.backward(action_loss + task_loss)
         optimizer.step()
-    return _as_numpy(arrays)
+    return copy_to_numpy(dict(encoder))
 
 
-def seen_rows(arrays: dict[str, Array], spaces: Spaces, rows: Transitions) -> Transitions:
+def _new_encoder(spaces: Spaces, sample: Any) -> nn.ParameterDict:
+    """Random weights, and the mean and scale of each channel in the `sample` observations."""
+    encoder = nn.ParameterDict()
+    for name, inputs, outputs in vision_layers(spaces):
+        encoder[f"{name}_weight"] = torch.randn(inputs, outputs) / inputs**0.5
+        encoder[f"{name}_bias"] = torch.zeros(outputs)
+    for part in spaces.parts:
+        if not part.image:
+            continue
+        images = sample if part.key is None else sample[part.key]
+        pixels = torch.tensor(channels_last(part, images)).float()
+        deviation, mean = torch.std_mean(pixels, (0, 1, 2), correction=0)
+        name = encoder_name(spaces, part)
+        encoder[f"{name}_mean"] = nn.Parameter(mean, requires_grad=False)
+        encoder[f"{name}_scale"] = nn.Parameter(deviation + _MIN_PIXEL_SCALE, requires_grad=False)
+    return encoder
+
+
+def _feature_statistics(
+    encoder: nn.ParameterDict, spaces: Spaces, sample: Observations, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """(feature_size,) mean and scale. Images' features, of about unit size, get 0 and 1."""
+    encoded = encode_images(copy_to_numpy(dict(encoder)), spaces, sample)
+    features = spaces.seen.features(encoded)
+    part_sizes = [part.size for part in spaces.parts]
+    from_image = np.repeat([part.image for part in spaces.parts], part_sizes)
+    deviation = features.std(0)
+    mean = np.where(from_image, 0, features.mean(0))
+    scale = np.where(~from_image & (deviation > 0), deviation, 1)
+    return torch.as_tensor(mean, device=device), torch.as_tensor(scale, device=device)
+
+
+def encode_rows(arrays: dict[str, Array], spaces: Spaces, rows: Transitions) -> Transitions:
     """The rows with features in place of their images."""
 
-    def seen(observations: Observations) -> Observations:
-        passes = [
-            see(arrays, spaces, rows_of(observations, slice(start, start + _ROWS_PER_PASS)))
-            for start in range(0, len(rows), _ROWS_PER_PASS)
-        ]
-        return each(lambda *parts: np.concatenate(parts), *passes)  # type: ignore[no-any-return]
+    def encode(observations: Observations) -> Any:
+        passes = []
+        for start in range(0, len(rows), _ROWS_PER_PASS):
+            batch = rows_of(observations, slice(start, start + _ROWS_PER_PASS))
+            passes.append(encode_images(arrays, spaces, batch))
+        return each(lambda *batches: np.concatenate(batches), *passes)
 
     return replace(
         rows,
-        observations=seen(rows.observations),
-        next_observations=seen(rows.next_observations),
-        previous_observations=seen(rows.previous_observations),
+        observations=encode(rows.observations),
+        next_observations=encode(rows.next_observations),
+        previous_observations=encode(rows.previous_observations),
     )

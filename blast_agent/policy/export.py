@@ -1,4 +1,4 @@
-"""The memory policy and the global buffer, in forms that need nothing of this package."""
+"""Export of the memory policy and the global buffer, to files that load without this package."""
 
 import json
 import logging
@@ -8,20 +8,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from blast_agent.data.spaces import Part
-from blast_agent.data.transitions import Transitions, flat_columns
+from blast_agent.data.transitions import Array, Transitions, flat_columns
 from blast_agent.errors import BlastError, unknown
 from blast_agent.policy.memory_policy import MemoryPolicy
 
+if TYPE_CHECKING:
+    import torch
+
 FILES = {"onnx": "policy.onnx", "torch": "policy.pt2", "hdf5": "buffer.hdf5"}
 MANIFEST = "manifest.json"
+_EXAMPLE_BATCH_SIZE = 2  # torch.export would treat a size of 1 as fixed
 
 
 def check_request(formats: Sequence[str], out: Path) -> None:
+    """Refuse unknown formats, missing packages and a folder that already holds an export."""
     for name in formats:
         if name not in FILES:
             raise BlastError(unknown("format", name, FILES))
@@ -39,6 +44,7 @@ def _input_name(part: Part) -> str:
 
 
 def describe_policy(policy: MemoryPolicy) -> dict[str, Any]:
+    """The manifest's description of the exported policy's inputs and outputs."""
     spaces = policy.spaces
     state = {"shape": ["batch", policy.state_size], "dtype": "float32"}
     action = {"shape": ["batch", *spaces.action_shape], "dtype": spaces.action_dtype}
@@ -59,14 +65,37 @@ def describe_policy(policy: MemoryPolicy) -> dict[str, Any]:
 
 
 def write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> None:
-    """Traces the policy's own `step`, so the exported arithmetic is the original's."""
+    """Write the policy into the folder `out`, as `torch`, `onnx` or both."""
+    import torch
+
+    program = _trace(policy)
+    if "torch" in formats:
+        torch.export.save(program, out / FILES["torch"])
+    if "onnx" in formats:
+        observation_names = [_input_name(part) for part in policy.spaces.parts]
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                program,
+                f=out / FILES["onnx"],
+                input_names=[*observation_names, "state"],
+                output_names=["action", "next_state"],
+                dynamo=True,
+                external_data=False,
+                verbose=False,
+            )
+
+
+def _trace(policy: MemoryPolicy) -> "torch.export.ExportedProgram":
+    """Trace the policy's own `step`, so that the export does the same arithmetic."""
     import torch
 
     parts = policy.spaces.parts
 
-    def observations(arrays: Sequence[Any]) -> Any:
-        keyed = {part.key: array for part, array in zip(parts, arrays, strict=True)}
-        return keyed if policy.spaces.keyed else arrays[0]
+    def as_observations(arrays: Sequence[Any]) -> Any:
+        if not policy.spaces.keyed:
+            return arrays[0]
+        return {part.key: array for part, array in zip(parts, arrays, strict=True)}
 
     class Program(torch.nn.Module):
         def __init__(self) -> None:
@@ -75,44 +104,42 @@ def write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> Non
                 self.register_buffer(name, torch.tensor(array))
 
         def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            on_torch = replace(policy, arrays=dict(self.named_buffers()))
-            return on_torch.step(observations(inputs[:-1]), inputs[-1], torch)
+            *observations, state = inputs
+            torch_policy = replace(policy, arrays=dict(self.named_buffers()))
+            return torch_policy.step(as_observations(observations), state, torch)
 
-    examples = [np.zeros((2, *part.shape), part.dtype) for part in parts]
-    inputs = tuple(map(torch.from_numpy, [*examples, np.zeros((2, policy.state_size), "f4")]))
-    policy.predict(observations(examples))  # fills the spaces' caches before tracing
-    batch = {0: torch.export.Dim("batch")}
-    program = torch.export.export(
-        Program().eval(), inputs, dynamic_shapes=((batch,) * len(inputs),)
-    )
-    if "torch" in formats:
-        torch.export.save(program, out / FILES["torch"])
-    if "onnx" in formats:
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                program,
-                f=out / FILES["onnx"],
-                input_names=[*map(_input_name, parts), "state"],
-                output_names=["action", "next_state"],
-                dynamo=True,
-                external_data=False,
-                verbose=False,
-            )
+    observations = [np.zeros((_EXAMPLE_BATCH_SIZE, *part.shape), part.dtype) for part in parts]
+    state = np.zeros((_EXAMPLE_BATCH_SIZE, policy.state_size), np.float32)
+    policy.predict(as_observations(observations))  # fills the spaces' caches before tracing
+
+    inputs = tuple(torch.from_numpy(array) for array in [*observations, state])
+    batch = torch.export.Dim("batch")
+    input_shapes = tuple({0: batch} for _ in inputs)
+    # `forward` has one parameter, `*inputs`, hence the outer tuple.
+    return torch.export.export(Program().eval(), inputs, dynamic_shapes=(input_shapes,))
 
 
 def write_buffer(tasks: Mapping[str, Transitions], out: Path) -> None:
-    """D4RL's layout, with every column of ours beside it."""
+    """Write the rows as HDF5 in D4RL's layout, with this package's other columns beside it."""
     import h5py
 
     rows = Transitions.concatenate(list(tasks.values()))
-    task_ids = np.repeat(np.arange(len(tasks), dtype=np.int32), [len(r) for r in tasks.values()])
-    follows = (np.diff(task_ids) == 0) & (np.diff(rows.episodes) == 0) & (np.diff(rows.steps) == 1)
-    # Readers that take the next observation from the next row must be told where they may not.
-    timeouts = ~np.append(follows, False) & ~rows.terminals
-    columns = flat_columns(rows.columns() | {"timeouts": timeouts, "task_ids": task_ids})
-    del columns["probe_actions"]  # their states are known only to the run folder
+    sizes = [len(task_rows) for task_rows in tasks.values()]
+    task_ids = np.repeat(np.arange(len(tasks), dtype=np.int32), sizes)
+    extra_columns = {"timeouts": _timeouts(rows, task_ids), "task_ids": task_ids}
+    columns = flat_columns(rows.columns() | extra_columns)
+    del columns["probe_actions"]  # the probes' states cannot be rebuilt without the run folder
     with h5py.File(out / FILES["hdf5"], "x") as file:
         file.attrs["tasks"] = json.dumps(list(tasks))
         for name, array in columns.items():
             file.create_dataset(name, data=array)
+
+
+def _timeouts(rows: Transitions, task_ids: Array) -> Array:
+    """Flag the rows that are neither terminal nor followed by their next step.
+
+    D4RL's readers take each next observation from the next row, except after a timeout.
+    """
+    same_episode = (np.diff(task_ids) == 0) & (np.diff(rows.episodes) == 0)
+    has_next_step = np.append(same_episode & (np.diff(rows.steps) == 1), False)
+    return np.asarray(~has_next_step & ~rows.terminals)

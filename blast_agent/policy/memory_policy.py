@@ -1,6 +1,5 @@
 """The memory policy: a small network in NumPy, with SB3's `predict`."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -11,174 +10,34 @@ import numpy as np
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, each
 from blast_agent.errors import BlastError, unknown
-from blast_agent.policy.vision import see, vision_layers
+from blast_agent.policy.belief import BELIEF_FLOOR, BELIEF_HIDDEN, task_log_odds, updated_belief
+from blast_agent.policy.network import actor_inputs, history_after, history_before, mlp_forward
+from blast_agent.policy.vision import encode_images, vision_layers
 from blast_agent.settings import Context, Recipe
 
-RECOGNISER, PREDICTOR = "recogniser_", "predictor_"  # begin the names of their arrays
-BELIEF_FLOOR = "belief_floor"
-RECOGNISER_HIDDEN = (128, 128)
-# One odd step can say only so much against a task, and none is ever ruled out for good.
-_MOST_EVIDENCE = math.log(50)
-_BELIEF_FLOORS = (1e-30, 1e-6)  # of long and of short episodes
-_DOUBT_SHARE = 0.04  # of an episode
-# The recogniser goes by gait as much as by physics, and would bear out the policy's mistakes.
-_RECOGNISER_WEIGHT = 0.3
-
-
-def remembered(features: Any, encoded_actions: Any, xp: Any = np) -> Any:
-    """The state after a step: its observation, its action, and 1 to say that there was a step."""
-    return xp.concatenate([features, encoded_actions, xp.ones_like(features[:, :1])], axis=1)
-
-
-def state_before(rows: Transitions, spaces: Spaces) -> Array:
-    """The state that a policy would have had on reaching each row."""
-    features = spaces.features(rows.previous_observations)
-    state = remembered(features, spaces.encode_actions(rows.previous_actions))
-    return np.asarray(state * (rows.steps > 0)[:, None])
-
-
-def network_inputs(context: Context, features: Any, state: Any, task: Any, xp: Any = np) -> Any:
-    """Observation features beside the context. `state` is all zero at an episode's start."""
-    if context == "none":
-        return features
-    if context != "history":
-        return xp.concatenate([features, task * xp.ones_like(features[:, :1])], axis=1)
-    size = features.shape[1]
-    change = (features - state[:, :size]) * state[:, -1:]
-    return xp.concatenate([features, change, state[:, size:]], axis=1)
-
-
-def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
-    """At least the size of a stored policy, whatever its context."""
-    history = 2 * spaces.feature_size + spaces.action_size + 1
-    actor = [max(history, spaces.feature_size + tasks), *recipe.actor_hidden, spaces.action_size]
-    layers = [*pairwise(actor), *pairwise([history, *RECOGNISER_HIDDEN, tasks])]
-    layers += pairwise([history, *RECOGNISER_HIDDEN, (tasks + 1) * spaces.feature_size])
-    layers += [(before, after) for _, before, after in vision_layers(spaces)]
-    return sum(4 * (before + 1) * (after + 2) + 256 for before, after in layers)
-
-
-def _perceptron(arrays: Mapping[str, Any], inputs: Any, prefix: str = "") -> Any:
-    x, layer = (inputs - arrays[f"{prefix}mean"]) / arrays[f"{prefix}scale"], 0
-    while f"{prefix}weight{layer}" in arrays:
-        x = x.clip(min=0) if layer else x
-        x = x @ arrays[f"{prefix}weight{layer}"] + arrays[f"{prefix}bias{layer}"]
-        layer += 1
-    return x
-
-
-def log_likelihoods(predicted: Any, change: Any, xp: Any = np) -> Any:
-    """(N, tasks), by Student's t. `predicted` is the log of its scale, then each task's mean."""
-    size = change.shape[1]
-    means = predicted[:, size:].reshape(-1, predicted.shape[1] // size - 1, size)
-    log_scale = predicted[:, None, :size].clip(-6, 2)
-    errors = (change[:, None] - means) / xp.exp(log_scale)
-    return (-2 * xp.log1p(errors * errors / 3) - log_scale).sum(2)
-
-
-def _bounded(logits: Any, xp: Any) -> Any:
-    return (logits - xp.amax(logits, 1)[:, None]).clip(min=-_MOST_EVIDENCE)
-
-
-def _evidence(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -> Any:
-    """(N, tasks) log-odds: whose the last step looks like, and whose physics foretold it."""
-    inputs = network_inputs("history", features, history, None, xp)
-    looks = _bounded(_perceptron(arrays, inputs, RECOGNISER), xp)
-    if f"{PREDICTOR}mean" not in arrays:
-        return looks
-    size, stepped = features.shape[1], history[:, -1:]
-    change = inputs[:, size : 2 * size] / arrays[f"{PREDICTOR}unit"]
-    predicted = _perceptron(arrays, history[:, :-1], PREDICTOR)
-    foretold = _bounded(log_likelihoods(predicted, change, xp), xp)
-    return looks + stepped * (foretold - (1 - _RECOGNISER_WEIGHT) * looks)
-
-
-def belief_floor(episode_steps: int) -> Array:
-    """The least chance of a task, which sets how many steps it takes to come to believe in it.
-
-    Finely stepped physics mislead for many steps in a row, as while a foot lands. A short episode
-    would be lost before so many had passed.
-    """
-    floor = math.exp(-_MOST_EVIDENCE * _DOUBT_SHARE * episode_steps)
-    return np.array([floor], np.float32).clip(*_BELIEF_FLOORS)
-
-
-def updated_belief(belief: Any, evidence: Any, floor: Any, xp: Any = np) -> Any:
-    """Bayes' rule over tasks. A belief of all zeros, as at an episode's start, is uniform."""
-    joint = belief.clip(min=floor) * xp.exp(evidence)  # ONNX would drop so small a sum
-    return joint / joint.sum(1)[:, None]
+_FLOAT_BYTES = 4
+_HEADER_BYTES = 256  # for the names and shapes of one layer's arrays
 
 
 @dataclass(frozen=True, eq=False)
 class MemoryPolicy:
-    """One deterministic policy for all of `tasks`, in the environment's own units."""
+    """One deterministic policy for all of `tasks`, in the environment's own units.
+
+    :param spaces: The observations and actions that the tasks share.
+    :param context: What the actor gets beside the observation.
+    :param tasks: The names of the tasks that it was trained on.
+    :param arrays: The actor's input `mean` and `scale`, and `weight{i}` (in, out) and `bias{i}` of
+        each layer; also the arrays of the belief and of the convolutions, if it has them.
+    :param id: Its number in the run folder's catalog, once it is stored.
+    :param task: The task that `for_task` told it.
+    """
 
     spaces: Spaces
     context: Context
     tasks: tuple[str, ...]
-    arrays: Mapping[str, Any]  # mean, scale, then weight{i} (in, out) and bias{i} of each layer
-    id: int | None = None  # in the catalog
+    arrays: Mapping[str, Any]
+    id: int | None = None
     task: str | None = None
-
-    @property
-    def state_size(self) -> int:
-        """The last step, then with `context="belief"` the chance of each task."""
-        return self._history_size + len(self.tasks) * (self.context == "belief")
-
-    @property
-    def _history_size(self) -> int:
-        return self.spaces.feature_size + self.spaces.action_size + 1
-
-    def for_task(self, task: str) -> Self:
-        """Tell the policy its task. Only `context="task"` needs this, or makes use of it."""
-        if self.context == "task" and task not in self.tasks:
-            raise BlastError(unknown("task", task, self.tasks))
-        return replace(self, task=task)
-
-    def act_on(self, rows: Transitions) -> Array:
-        """Actions in stored rows, believing in the task that it was told, if any."""
-        state = np.zeros((len(rows), self.state_size), np.float32)
-        previous = see(self.arrays, self.spaces, rows.previous_observations)
-        seen = replace(rows, previous_observations=previous)
-        state[:, : self._history_size] = state_before(seen, self.spaces.seen)
-        if self.context == "belief" and self.task in self.tasks:
-            state[:, self._history_size + self.tasks.index(self.task)] = 1
-        return np.asarray(self.step(rows.observations, state)[0])
-
-    def believed(self, state: tuple[Array, ...]) -> dict[str, Array]:
-        """The chance of each task in a state that `predict` returned, with `context="belief"`."""
-        chances = state[0][:, self._history_size :].T
-        return dict(zip(self.tasks, chances, strict=True)) if self.context == "belief" else {}
-
-    def _features(self, observations: Any, xp: Any) -> Any:
-        return self.spaces.seen.features(see(self.arrays, self.spaces, observations, xp), xp)
-
-    def _told_task(self, xp: Any) -> Any:
-        """One-hot, with `context="task"`."""
-        if self.context != "task":
-            return None
-        if self.task is None:
-            raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
-        return xp.asarray([name == self.task for name in self.tasks], dtype=xp.float32)
-
-    def _encoded(self, outputs: Any, xp: Any) -> Any:
-        if not self.spaces.discrete:
-            return xp.tanh(outputs)
-        return (outputs.argmax(1)[:, None] == xp.arange(outputs.shape[1])) * xp.ones_like(outputs)
-
-    def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
-        """Actions and the next state for a batch, on NumPy or torch."""
-        features, task = self._features(observations, xp), self._told_task(xp)
-        history, belief = state[:, : self._history_size], state[:, self._history_size :]
-        if self.context == "belief":
-            evidence = _evidence(self.arrays, features, history, xp)
-            floor = self.arrays.get(BELIEF_FLOOR, _BELIEF_FLOORS[1])
-            task = belief = updated_belief(belief, evidence, floor, xp)
-        inputs = network_inputs(self.context, features, history, task, xp)
-        encoded = self._encoded(_perceptron(self.arrays, inputs), xp)
-        return self.spaces.decode_actions(encoded, xp), xp.concatenate(
-            [remembered(features, encoded, xp), belief], axis=1
-        )
 
     def predict(
         self,
@@ -187,17 +46,131 @@ class MemoryPolicy:
         episode_start: Array | None = None,
         deterministic: bool = True,
     ) -> tuple[Array, tuple[Array, ...]]:
-        """As in SB3, for one observation or a batch. Pass the returned state to the next call."""
+        """Choose an action, with the signature of SB3's recurrent policies.
+
+        :param observation: One observation, or a batch of N, as the environment gives them.
+        :param state: The state that the last call returned, or None to start an episode.
+        :param episode_start: (N,) flags for the environments whose episode has just started.
+            Their part of `state` is reset.
+        :param deterministic: Ignored, since the policy is always deterministic.
+        :return: The action or batch of actions, and the state to pass to the next call.
+        """
         observation = each(np.asarray, observation)
-        part = self.spaces.parts[0]
+        expected_shape = self.spaces.parts[0].shape
         shape = self.spaces.first_array(observation).shape
-        if part.shape not in (shape, shape[1:]):
+        is_single = shape == expected_shape
+        if not is_single and shape[1:] != expected_shape:
             raise BlastError(f"got an observation of shape {shape}; the policy has {self.spaces}")
-        single = shape == part.shape
+
         if state is None:
-            state = (np.zeros((1 if single else shape[0], self.state_size), np.float32),)
-        history = state[0]
+            batch_size = 1 if is_single else shape[0]
+            states = np.zeros((batch_size, self.state_size), np.float32)
+        else:
+            states = state[0]
         if episode_start is not None:
-            history = history * ~np.asarray(episode_start, bool).reshape(-1, 1)
-        actions, history = self.step(observation, history)
-        return actions[0] if single else actions, (history,)
+            continuing = ~np.asarray(episode_start, bool).reshape(-1, 1)
+            states = states * continuing
+
+        actions, next_states = self.step(observation, states)
+        if is_single:
+            actions = actions[0]
+        return actions, (next_states,)
+
+    def for_task(self, task: str) -> Self:
+        """Tell the policy its task. `predict` uses it only with `context="task"`, which needs it.
+
+        :param task: The task's name. With `context="task"` it must be one of `tasks`.
+        :return: A copy of the policy that shares its weights.
+        """
+        if self.context == "task" and task not in self.tasks:
+            raise BlastError(unknown("task", task, self.tasks))
+        return replace(self, task=task)
+
+    def believed(self, state: tuple[Array, ...]) -> dict[str, Array]:
+        """The probability that the policy gives to each task.
+
+        :param state: A state that `predict` returned.
+        :return: (N,) probabilities by task name; empty unless `context="belief"`.
+        """
+        if self.context != "belief":
+            return {}
+        belief = state[0][:, self._history_size :]
+        return dict(zip(self.tasks, belief.T, strict=True))
+
+    @property
+    def state_size(self) -> int:
+        """A state holds the history, followed by the belief if `context="belief"`."""
+        if self.context == "belief":
+            return self._history_size + len(self.tasks)
+        return self._history_size
+
+    def act_on(self, rows: Transitions) -> Array:
+        """The action in each stored row, given its history.
+
+        The prior belief is the task from `for_task`, or uniform without one.
+        """
+        previous = encode_images(self.arrays, self.spaces, rows.previous_observations)
+        history = history_before(replace(rows, previous_observations=previous), self.spaces.seen)
+        state = np.zeros((len(rows), self.state_size), np.float32)
+        state[:, : self._history_size] = history
+        if self.context == "belief" and self.task in self.tasks:
+            state[:, self._history_size + self.tasks.index(self.task)] = 1
+        actions, _ = self.step(rows.observations, state)
+        return np.asarray(actions)
+
+    def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The actions and the next (N, state_size) state. `xp` is NumPy, or torch for export."""
+        features = self._features(observations, xp)
+        history = state[:, : self._history_size]
+        belief = state[:, self._history_size :]  # has no columns in other contexts
+        if self.context == "belief":
+            log_odds = task_log_odds(self.arrays, features, history, xp)
+            belief = updated_belief(belief, log_odds, self.arrays[BELIEF_FLOOR], xp)
+            task = belief
+        else:
+            task = self._task_one_hot(xp)
+
+        inputs = actor_inputs(self.context, features, history, task, xp)
+        encoded = self._encoded_actions(mlp_forward(self.arrays, inputs), xp)
+        next_state = xp.concatenate([history_after(features, encoded, xp), belief], axis=1)
+        return self.spaces.decode_actions(encoded, xp), next_state
+
+    @property
+    def _history_size(self) -> int:
+        return self.spaces.feature_size + self.spaces.action_size + 1
+
+    def _features(self, observations: Any, xp: Any) -> Any:
+        without_images = encode_images(self.arrays, self.spaces, observations, xp)
+        return self.spaces.seen.features(without_images, xp)
+
+    def _task_one_hot(self, xp: Any) -> Any:
+        """(tasks,), or None unless `context="task"`."""
+        if self.context != "task":
+            return None
+        if self.task is None:
+            raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
+        return xp.asarray([name == self.task for name in self.tasks], dtype=xp.float32)
+
+    def _encoded_actions(self, outputs: Any, xp: Any) -> Any:
+        """(N, action_size): in [-1, 1], or one-hot if actions are discrete."""
+        if not self.spaces.discrete:
+            return xp.tanh(outputs)
+        is_best = outputs.argmax(1)[:, None] == xp.arange(outputs.shape[1])
+        return is_best * xp.ones_like(outputs)  # a cast that NumPy and torch both accept
+
+
+def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
+    """An upper bound on the size of a stored policy, whatever its context."""
+    history_inputs = 2 * spaces.feature_size + spaces.action_size + 1
+    widest_inputs = max(history_inputs, spaces.feature_size + tasks)
+    actor = [widest_inputs, *recipe.actor_hidden, spaces.action_size]
+    classifier = [history_inputs, *BELIEF_HIDDEN, tasks]
+    predictor = [history_inputs, *BELIEF_HIDDEN, (tasks + 1) * spaces.feature_size]
+
+    layers = [*pairwise(actor), *pairwise(classifier), *pairwise(predictor)]
+    layers += [(inputs, outputs) for _, inputs, outputs in vision_layers(spaces)]
+    total = 0
+    for inputs, outputs in layers:
+        # One more row for the bias, and two more columns for the inputs' mean and scale.
+        total += _FLOAT_BYTES * (inputs + 1) * (outputs + 2) + _HEADER_BYTES
+    return total

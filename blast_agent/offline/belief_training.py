@@ -1,0 +1,165 @@
+"""Training of the classifier and the predictor behind a memory policy's belief."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Transitions
+from blast_agent.offline.batches import Table
+from blast_agent.offline.networks import annealed_updates, mlp_arrays
+from blast_agent.policy.belief import (
+    BELIEF_FLOOR,
+    BELIEF_HIDDEN,
+    CHANGE_UNIT,
+    CLASSIFIER,
+    PREDICTOR,
+    belief_floor,
+    log_likelihoods,
+)
+from blast_agent.policy.network import history_after, history_before, history_inputs
+from blast_agent.stacked_mlp import StackedMlp
+
+_BATCH_SIZE = 256
+_CLASSIFIER_LEARNING_RATE = 3e-3
+_PREDICTOR_LEARNING_RATE = 5e-3
+# Each task's residual is scaled down so that it learns about as much as in this many updates.
+# The shared part of the predictor then explains whatever the tasks have in common.
+_RESIDUAL_UPDATES = 120
+_MIN_CHANGE_UNIT = 1e-6  # for features that never change
+
+Columns = dict[str, Array]
+
+
+def fit_belief(
+    tasks: Sequence[Transitions],
+    spaces: Spaces,
+    updates: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[str, Array]:
+    """Train each network for `updates` updates, and return the arrays that the belief reads."""
+    if len(tasks) == 1:
+        updates = 0  # there is nothing to tell apart
+    examples = []
+    for rows, one_hot in zip(tasks, np.eye(len(tasks)), strict=True):
+        examples.append(_classifier_examples(rows, spaces, one_hot))
+
+    arrays = _fit_classifier(examples, spaces.feature_size, updates, dtype, device)
+    every_task_has_steps = all(_has_step(task).any() for task in examples)
+    if updates > 0 and every_task_has_steps:
+        steps = [_predictor_examples(task, spaces.feature_size) for task in examples]
+        arrays |= _fit_predictor(steps, spaces.feature_size, updates, device)
+    longest_episode = max(rows.steps.max() for rows in tasks)
+    arrays[BELIEF_FLOOR] = belief_floor(longest_episode)
+    return arrays
+
+
+def _classifier_examples(rows: Transitions, spaces: Spaces, task_one_hot: Array) -> Columns:
+    """Up to two examples from each row: the step that led to it, and its own step."""
+    features = spaces.features(rows.observations)
+    previous_steps = history_inputs(features, history_before(rows, spaces))
+    next_history = history_after(features, spaces.encode_actions(rows.actions))
+    own_steps = history_inputs(spaces.features(rows.next_observations), next_history)
+    inputs = np.vstack([previous_steps, own_steps[rows.next_observed]])
+    return {"inputs": inputs, "task": np.tile(task_one_hot, (len(inputs), 1))}
+
+
+def _has_step(examples: Columns) -> Array:
+    """A mask that leaves out the classifier's examples of an episode's start."""
+    return examples["inputs"][:, -1] > 0
+
+
+def _predictor_examples(examples: Columns, feature_size: int) -> Columns:
+    """The classifier's examples, rearranged as (features, action) -> change."""
+    has_step = _has_step(examples)
+    steps = examples["inputs"][has_step, :-1]
+    next_features, change, actions = np.split(steps, [feature_size, 2 * feature_size], axis=1)
+    return {
+        "inputs": np.hstack([next_features - change, actions]),
+        "change": change,
+        "task": examples["task"][has_step],
+    }
+
+
+def _new_layers(input_size: int, output_size: int, device: torch.device) -> list[nn.Linear]:
+    sizes = [input_size, *BELIEF_HIDDEN, output_size]
+    return [nn.Linear(inputs, outputs, device=device) for inputs, outputs in pairwise(sizes)]
+
+
+@torch.no_grad()
+def _fit_classifier(
+    tasks: Sequence[Columns],
+    feature_size: int,
+    updates: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[str, Array]:
+    table = Table(tasks, device)
+    mean, scale = table.input_statistics(flag_count=1)
+    table.standardise(mean, scale, history_size=len(mean) - feature_size)
+    layers = _new_layers(len(mean), len(tasks), device)
+    network = StackedMlp.single(layers, dtype)
+    optimizer = torch.optim.Adam(nn.ModuleList(layers).parameters(), fused=True)
+
+    for _ in annealed_updates(optimizer, _CLASSIFIER_LEARNING_RATE, updates):
+        batch = table.draw(_BATCH_SIZE)
+        probabilities = network.forward(batch["inputs"]).softmax(2)
+        cross_entropy_grad = (probabilities - batch["task"]) / _BATCH_SIZE
+        network.backward(cross_entropy_grad)
+        optimizer.step()
+    return mlp_arrays(mean, scale, layers, CLASSIFIER)
+
+
+def _fit_predictor(
+    tasks: Sequence[Columns], feature_size: int, updates: int, device: torch.device
+) -> dict[str, Array]:
+    """Fit one network to the dynamics of all tasks, by maximum likelihood.
+
+    Its outputs are blocks of `feature_size`: a log scale, a shared mean, then a residual for each
+    task. A task's mean change is the shared mean + its residual + a learned constant offset.
+    """
+    table = Table(tasks, device)
+    mean, scale = table.input_statistics(flag_count=0)
+    table.standardise(mean, scale)
+    change_unit = table.columns["change"].square().mean(0).sqrt().clamp(min=_MIN_CHANGE_UNIT)
+
+    layers = _new_layers(len(mean), (2 + len(tasks)) * feature_size, device)
+    network = StackedMlp.single(layers, torch.float32)
+    head = layers[-1]
+    head.weight.data[2 * feature_size :] = 0  # the residuals start at zero
+    head.bias.data[2 * feature_size :] = 0
+    offsets = nn.Parameter(torch.zeros(len(tasks), feature_size, device=device))
+    optimizer = torch.optim.Adam([*nn.ModuleList(layers).parameters(), offsets], fused=True)
+    residual_scale = min(_RESIDUAL_UPDATES / updates, 1)
+
+    def log_scale_and_means(outputs: Tensor, offsets: Tensor | float) -> tuple[Tensor, Tensor]:
+        """(..., feature_size) and (..., tasks, feature_size)."""
+        blocks = torch.unflatten(outputs, -1, (-1, feature_size))
+        log_scale = blocks[..., 0, :]
+        shared_mean = blocks[..., 1:2, :]
+        residuals = blocks[..., 2:, :]
+        return log_scale, shared_mean + residual_scale * residuals + offsets
+
+    for _ in annealed_updates(optimizer, _PREDICTOR_LEARNING_RATE, updates):
+        batch = table.draw(_BATCH_SIZE)
+        outputs = network.forward(batch["inputs"]).requires_grad_()
+        log_scale, means = log_scale_and_means(outputs[0], offsets)
+        true_task_mean = (batch["task"][..., None] * means).sum(1)
+        predicted = torch.cat([log_scale, true_task_mean], 1)
+        loss = -log_likelihoods(predicted, batch["change"] / change_unit, torch).mean()
+        output_grad, offsets.grad = torch.autograd.grad(loss, [outputs, offsets])
+        network.backward(output_grad)
+        optimizer.step()
+
+    # The means are linear in the outputs, so the last layer can be made to give them directly.
+    def fold_into(parameter: Tensor, offsets: Tensor | float) -> None:
+        log_scale, means = log_scale_and_means(parameter.data.t(), offsets)
+        parameter.data = torch.cat([log_scale, means.flatten(-2)], -1).t()
+
+    fold_into(head.weight, 0.0)
+    fold_into(head.bias, offsets.data)
+    return mlp_arrays(mean, scale, layers, PREDICTOR) | {CHANGE_UNIT: change_unit.cpu().numpy()}

@@ -1,0 +1,86 @@
+"""The belief: the probability of each task, updated by Bayes' rule at every step of an episode.
+
+Two networks judge the last step. A classifier names its task directly. A predictor models each
+task's dynamics, and so gives the likelihood of the change in the observation.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blast_agent.data.transitions import Array
+from blast_agent.policy.network import history_inputs, mlp_forward
+
+# Names, and prefixes of names, among a stored policy's arrays.
+CLASSIFIER = "recogniser_"
+PREDICTOR = "predictor_"
+CHANGE_UNIT = f"{PREDICTOR}unit"  # the typical size of each feature's change in one step
+BELIEF_FLOOR = "belief_floor"
+
+BELIEF_HIDDEN = (128, 128)  # of both networks
+
+# Each network's odds against a task are capped, so that one unusual step cannot decide.
+_MAX_LOG_ODDS = math.log(50)
+# The classifier also goes by gait. At full weight, a policy that slipped into another task's
+# gait would come to believe in that task.
+_CLASSIFIER_WEIGHT = 0.3
+_SWITCHING_SHARE = 0.04  # of an episode, for the belief to move to another task
+_LOWEST_FLOOR = 1e-30  # a switch takes 18 steps
+_HIGHEST_FLOOR = 1e-6  # a switch takes 4 steps
+_MIN_LOG_SCALE = -6
+_MAX_LOG_SCALE = 2
+
+
+def log_likelihoods(predicted: Any, change: Any, xp: Any = np) -> Any:
+    """(N, tasks) log-likelihoods of a (N, feature_size) change, up to a constant.
+
+    `predicted` is (N, (1 + tasks) × feature_size): a log scale that the tasks share, then each
+    task's mean. The distribution is Student's t with 3 degrees of freedom.
+    """
+    feature_size = change.shape[1]
+    task_count = predicted.shape[1] // feature_size - 1
+    means = predicted[:, feature_size:].reshape(-1, task_count, feature_size)
+    log_scale = predicted[:, None, :feature_size].clip(_MIN_LOG_SCALE, _MAX_LOG_SCALE)
+    errors = (change[:, None] - means) / xp.exp(log_scale)
+    return (-2 * xp.log1p(errors * errors / 3) - log_scale).sum(2)
+
+
+def _capped_log_odds(logits: Any, xp: Any) -> Any:
+    return (logits - xp.amax(logits, 1)[:, None]).clip(min=-_MAX_LOG_ODDS)
+
+
+def task_log_odds(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any = np) -> Any:
+    """(N, tasks) log-odds of each task given the last step, from the classifier and predictor."""
+    inputs = history_inputs(features, history, xp)
+    from_classifier = _capped_log_odds(mlp_forward(arrays, inputs, CLASSIFIER), xp)
+    if CHANGE_UNIT not in arrays:  # no predictor was trained, as with a single task
+        return from_classifier
+
+    feature_size = features.shape[1]
+    change = inputs[:, feature_size : 2 * feature_size] / arrays[CHANGE_UNIT]
+    predicted = mlp_forward(arrays, history[:, :-1], PREDICTOR)
+    from_predictor = _capped_log_odds(log_likelihoods(predicted, change, xp), xp)
+
+    # The classifier alone at an episode's start; then predictor + weight × classifier.
+    has_step = history[:, -1:]
+    correction = from_predictor - (1 - _CLASSIFIER_WEIGHT) * from_classifier
+    return from_classifier + has_step * correction
+
+
+def belief_floor(episode_steps: int) -> Array:
+    """The least probability of any task, as (1,). A lower floor makes the belief slower to switch.
+
+    Long episodes get a low floor, because finely stepped physics can mislead for many steps in a
+    row, as while a foot lands. Short episodes cannot wait that long.
+    """
+    floor = math.exp(-_MAX_LOG_ODDS * _SWITCHING_SHARE * episode_steps)
+    return np.array([floor], np.float32).clip(_LOWEST_FLOOR, _HIGHEST_FLOOR)
+
+
+def updated_belief(belief: Any, log_odds: Any, floor: Any, xp: Any = np) -> Any:
+    """Bayes' rule on (N, tasks) arrays. All zeros, as at an episode's start, is a uniform prior."""
+    prior = belief.clip(min=floor)  # not belief + floor: ONNX optimises so small an addition away
+    joint = prior * xp.exp(log_odds)
+    return joint / joint.sum(1)[:, None]
