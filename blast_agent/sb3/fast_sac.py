@@ -18,6 +18,7 @@ from blast_agent.stacked_mlp import StackedMlp, linears
 
 _SQUASH_EPSILON = 1e-6  # SB3's guard inside the tanh correction
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_METRIC_NAMES = ("ent_coef", "actor_loss", "critic_loss", "ent_coef_loss")
 
 
 class _Networks(NamedTuple):
@@ -26,67 +27,115 @@ class _Networks(NamedTuple):
     targets: StackedMlp
 
 
-class FastSAC(SAC):
-    """A drop-in `SAC` whose saved files load in stock SB3.
+class _ActorSample(NamedTuple):
+    """Actions for a batch's N states and then its N next states, with what their gradient needs.
 
-    `precision` is the format of the hidden layers: `auto`, `bf16` or `fp32`. Policies other than
-    ReLU perceptrons (convolutions, gSDE, custom classes) train with SB3's own update.
+    Every field is (2N, action size), except `entropy`, which is (2N, 1).
+    """
+
+    actions: Tensor  # tanh(mean + scaled_noise)
+    entropy: Tensor  # −log π(action)
+    mean: Tensor
+    scaled_noise: Tensor
+    log_std: Tensor
+    unclamped_log_std: Tensor
+    tanh_slope: Tensor  # 1 − action²
+    guarded_slope: Tensor  # the same + epsilon
+
+
+class FastSAC(SAC):
+    """A faster drop-in `SAC`, whose saved files load in stock SB3.
+
+    The update is SAC's, with gradients computed by hand. Policies other than ReLU MLPs
+    (convolutions, gSDE, custom classes, frozen layers) fall back to SB3's own update.
+
+    :param args: The positional arguments of `stable_baselines3.SAC`: `policy`, `env` and so on.
+    :param precision: The number format of the hidden layers: `bf16`, `fp32`, or `auto`, which is
+        bf16 on a CPU that supports it natively and fp32 elsewhere. Weights are stored in fp32.
+    :param kwargs: The keyword arguments of `stable_baselines3.SAC`.
     """
 
     def __init__(self, *args: Any, precision: Precision = "auto", **kwargs: Any):
-        hidden_dtype(precision, torch.device("cpu"))
+        hidden_dtype(precision, torch.device("cpu"))  # refuses an unknown precision early
         self.precision = precision
         super().__init__(*args, **kwargs)
 
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Update the networks from the replay buffer, as `SAC.train` does.
+
+        :param gradient_steps: The number of updates.
+        :param batch_size: The number of transitions in each update.
+        """
+        if self._networks and not all(network.attached() for network in self._networks):
+            del self._networks  # the user has changed the modules, so stack them again
+        networks = self._networks
+        if networks is None:
+            super().train(gradient_steps, batch_size)
+            return
+
+        assert self.replay_buffer is not None
+        self._prepare_optimizers()
+        with torch.no_grad():
+            metrics = []
+            for step in range(gradient_steps):
+                batch = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
+                metrics.append(self._update(networks, batch))
+                if step % self.target_update_interval == 0:
+                    networks.targets.flat.lerp_(networks.critics.flat, self.tau)
+            means = torch.stack(metrics).mean(0).tolist()
+
+        self._n_updates += gradient_steps
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        # A fixed entropy coefficient has no loss, so the last name may be left over.
+        for name, mean in zip(_METRIC_NAMES, means, strict=False):
+            self.logger.record(f"train/{name}", mean)
+
     def _create_aliases(self) -> None:
         super()._create_aliases()
-        self.__dict__.pop("_networks", None)
+        self.__dict__.pop("_networks", None)  # SB3 has built a new policy
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_networks"]
 
+    def _has_plain_mlp_policy(self) -> bool:
+        return (
+            type(self.policy) in (SACPolicy, MultiInputPolicy)
+            and not self.use_sde
+            and self.policy.activation_fn is nn.ReLU
+            and all(parameter.requires_grad for parameter in self.policy.parameters())
+            and not list(self.actor.features_extractor.parameters())
+        )
+
     @cached_property
     def _networks(self) -> _Networks | None:
-        policy = self.policy
-        if (
-            type(policy) not in (SACPolicy, MultiInputPolicy)
-            or self.use_sde
-            or policy.activation_fn is not nn.ReLU
-            or not all(parameter.requires_grad for parameter in policy.parameters())
-            or list(self.actor.features_extractor.parameters())
-        ):
+        """None if the policy needs SB3's own update."""
+        if not self._has_plain_mlp_policy():
             return None
         dtype = hidden_dtype(self.precision, self.device)
+        hidden_layers = [[layer] for layer in linears(self.actor.latent_pi)]
         heads = [*linears(self.actor.mu), *linears(self.actor.log_std)]  # type: ignore[arg-type]
-        actor = StackedMlp([*([m] for m in linears(self.actor.latent_pi)), heads], 1, dtype)
-        critics, targets = (
-            StackedMlp.of(c.q_networks, dtype) for c in (self.critic, self.critic_target)
+        return _Networks(
+            actor=StackedMlp([*hidden_layers, heads], 1, dtype),
+            critics=StackedMlp.of(self.critic.q_networks, dtype),
+            targets=StackedMlp.of(self.critic_target.q_networks, dtype),
         )
-        return _Networks(actor, critics, targets)
-
-    def _features(self, observations: PyTorchObs) -> Tensor:
-        return self.actor.extract_features(observations, self.actor.features_extractor)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
+        """SB3's exploring action, without the cost of building a distribution object."""
         if self._networks is None or action_noise or self.num_timesteps < learning_starts:
             return super()._sample_action(learning_starts, action_noise, n_envs)
         assert self._last_obs is not None
         with torch.no_grad():
             observations, _ = self.policy.obs_to_tensor(self._last_obs)
             mean, log_std, _ = self.actor.get_action_dist_params(observations)
-            scaled = mean.addcmul_(log_std.exp_(), torch.randn_like(mean)).tanh_().cpu().numpy()
-        scaled = scaled.reshape(n_envs, *self.action_space.shape or ())
-        return self.policy.unscale_action(scaled), scaled
+            actions = mean.addcmul_(log_std.exp_(), torch.randn_like(mean)).tanh_()
+        action_shape = self.action_space.shape or ()
+        scaled_actions = actions.cpu().numpy().reshape(n_envs, *action_shape)
+        return self.policy.unscale_action(scaled_actions), scaled_actions
 
-    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        if self._networks and not all(network.attached() for network in self._networks):
-            del self._networks
-        networks = self._networks
-        if networks is None:
-            return super().train(gradient_steps, batch_size)
-        assert self.replay_buffer is not None
+    def _prepare_optimizers(self) -> None:
         optimizers = [self.actor.optimizer, self.critic.optimizer]
         if self.ent_coef_optimizer is not None:
             optimizers.append(self.ent_coef_optimizer)
@@ -96,73 +145,112 @@ class FastSAC(SAC):
             if isinstance(optimizer, torch.optim.Adam) and self.device.type == "cpu":
                 optimizer.param_groups[0]["fused"] = True
 
-        with torch.no_grad():
-            figures = []
-            for step in range(gradient_steps):
-                batch = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
-                figures.append(self._update(networks, batch))
-                if step % self.target_update_interval == 0:
-                    networks.targets.flat.lerp_(networks.critics.flat, self.tau)
-            means = torch.stack(figures).mean(0).tolist()
-
-        self._n_updates += gradient_steps
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        names = ("ent_coef", "actor_loss", "critic_loss", "ent_coef_loss")
-        for name, mean in zip(names, means, strict=False):
-            self.logger.record(f"train/{name}", mean)
-
-    def _steer(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
-        """For subclasses, to add to the gradient of the actor's unsquashed means."""
+    def _features(self, observations: PyTorchObs) -> Tensor:
+        return self.actor.extract_features(observations, self.actor.features_extractor)
 
     def _update(self, networks: _Networks, batch: ReplayBufferSamples) -> Tensor:
-        """One SAC update; returns the entropy coefficient and the losses."""
-        actor, critics, targets = networks
+        """One SAC update. Returns the values of `_METRIC_NAMES`."""
         states = self._features(batch.observations)
         next_states = self._features(batch.next_observations)
-        rows = len(states)
+        batch_size = len(states)
+        # One actor pass serves both: the actor changes only at the end of the update.
+        sample = self._sample_actor(networks.actor, torch.cat([states, next_states]), batch)
 
-        # One actor pass serves both states: the actor changes only at the end of the update.
-        mean, raw_log_std = actor.forward(torch.cat([states, next_states]))[0].chunk(2, dim=1)
-        log_std = raw_log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
+        ent_coef, ent_coef_loss = self._update_ent_coef(sample.entropy[:batch_size])
+        targets = self._target_values(networks.targets, batch, next_states, sample, ent_coef)
+        critic_loss = self._update_critics(networks.critics, states, batch.actions, targets)
+        actor_loss = self._update_actor(networks, states, sample, ent_coef)
+
+        metrics = [ent_coef, actor_loss, critic_loss]
+        if ent_coef_loss is not None:
+            metrics.append(ent_coef_loss)
+        return torch.stack(metrics)
+
+    def _sample_actor(
+        self, actor: StackedMlp, both_states: Tensor, batch: ReplayBufferSamples
+    ) -> _ActorSample:
+        mean, unclamped_log_std = actor.forward(both_states)[0].chunk(2, dim=1)
+        log_std = unclamped_log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
+        # Two draws, so that a seed gives the same noise as in stock SB3.
         noise = torch.cat([torch.randn_like(batch.actions), torch.randn_like(batch.actions)])
-        spread = log_std.exp().mul_(noise)
-        actions = (mean + spread).tanh_()
-        slope = 1 - actions.square()
-        guarded_slope = slope + _SQUASH_EPSILON
-        surprise = guarded_slope.log().add_(log_std).addcmul_(noise, noise, value=0.5)
-        entropy, next_entropy = surprise.add_(_LOG_SQRT_2PI).sum(1, keepdim=True).chunk(2)
-
-        temperature_losses = []
-        if self.ent_coef_optimizer is None or self.log_ent_coef is None:
-            temperature = self.ent_coef_tensor
-        else:
-            temperature = self.log_ent_coef[0].exp()
-            self.log_ent_coef.grad = entropy.mean(0) - float(self.target_entropy)
-            temperature_losses.append(self.log_ent_coef @ self.log_ent_coef.grad)
-            self.ent_coef_optimizer.step()
-
-        next_values = targets.forward(torch.cat([next_states, actions[rows:]], 1)).amin(0)
-        next_values.addcmul_(next_entropy, temperature).mul_(1 - batch.dones)
-        next_values.mul_(self.gamma if batch.discounts is None else batch.discounts)
-        errors = critics.forward(torch.cat([states, batch.actions], 1))
-        errors.sub_(next_values.add_(batch.rewards))
-        critic_loss = errors.square().sum() * (0.5 / rows)
-        critics.backward(errors.div_(rows))
-        self.critic.optimizer.step()
-
-        values = critics.forward(torch.cat([states, actions[:rows]], 1))
-        lowest, which = values.min(0, keepdim=True)
-        value_grad = torch.zeros_like(values).scatter_(0, which, -1 / rows)
-        action_grad = critics.input_gradient(value_grad, first_column=states.shape[1])
-        weight = temperature / rows
-        mean_grad = action_grad.addcdiv_(actions[:rows] * (2 * weight), guarded_slope[:rows])
-        mean_grad.mul_(slope[:rows])
-        log_std_grad = (
-            (mean_grad * spread[:rows]).sub_(weight).mul_((log_std == raw_log_std)[:rows])
+        scaled_noise = log_std.exp().mul_(noise)
+        actions = (mean + scaled_noise).tanh_()
+        tanh_slope = 1 - actions.square()
+        guarded_slope = tanh_slope + _SQUASH_EPSILON
+        # −log π = Σ log(slope) + log_std + noise² / 2 + log √(2π)
+        terms = guarded_slope.log().add_(log_std).addcmul_(noise, noise, value=0.5)
+        return _ActorSample(
+            actions=actions,
+            entropy=terms.add_(_LOG_SQRT_2PI).sum(1, keepdim=True),
+            mean=mean,
+            scaled_noise=scaled_noise,
+            log_std=log_std,
+            unclamped_log_std=unclamped_log_std,
+            tanh_slope=tanh_slope,
+            guarded_slope=guarded_slope,
         )
-        self._steer(states, mean[:rows], mean_grad)
-        actor.backward(torch.cat([mean_grad, log_std_grad], 1)[None])
-        self.actor.optimizer.step()
 
-        actor_loss = -lowest.addcmul_(entropy, temperature).mean()
-        return torch.stack([temperature, actor_loss, critic_loss, *temperature_losses])
+    def _update_ent_coef(self, entropy: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the coefficient from before this step, and its loss unless it is fixed."""
+        if self.ent_coef_optimizer is None or self.log_ent_coef is None:
+            return self.ent_coef_tensor, None
+        ent_coef = self.log_ent_coef[0].exp()
+        self.log_ent_coef.grad = entropy.mean(0) - float(self.target_entropy)
+        loss = self.log_ent_coef @ self.log_ent_coef.grad
+        self.ent_coef_optimizer.step()
+        return ent_coef, loss
+
+    def _target_values(
+        self,
+        target_critics: StackedMlp,
+        batch: ReplayBufferSamples,
+        next_states: Tensor,
+        sample: _ActorSample,
+        ent_coef: Tensor,
+    ) -> Tensor:
+        """(N, 1) values of reward + discount × (1 − done) × (min Q + ent_coef × entropy)."""
+        batch_size = len(next_states)
+        next_actions = sample.actions[batch_size:]
+        next_entropy = sample.entropy[batch_size:]
+        discounts = self.gamma if batch.discounts is None else batch.discounts
+        next_values = target_critics.forward(torch.cat([next_states, next_actions], 1)).amin(0)
+        next_values.addcmul_(next_entropy, ent_coef)
+        return next_values.mul_(1 - batch.dones).mul_(discounts).add_(batch.rewards)
+
+    def _update_critics(
+        self, critics: StackedMlp, states: Tensor, actions: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Step on half the mean squared error, summed over the critics, and return that loss."""
+        batch_size = len(states)
+        errors = critics.forward(torch.cat([states, actions], 1)).sub_(targets)
+        loss = errors.square().sum() * (0.5 / batch_size)
+        critics.backward(errors.div_(batch_size))
+        self.critic.optimizer.step()
+        return loss
+
+    def _update_actor(
+        self, networks: _Networks, states: Tensor, sample: _ActorSample, ent_coef: Tensor
+    ) -> Tensor:
+        """Step on −mean(min Q + ent_coef × entropy), and return that loss."""
+        batch_size = len(states)
+        actions = sample.actions[:batch_size]
+        values = networks.critics.forward(torch.cat([states, actions], 1))
+        min_values, min_critic = values.min(0, keepdim=True)
+        value_grad = torch.zeros_like(values).scatter_(0, min_critic, -1 / batch_size)
+        action_grad = networks.critics.input_gradient(value_grad, first_column=states.shape[1])
+
+        # The entropy depends on the action through log(slope), and on log_std directly.
+        entropy_weight = ent_coef / batch_size
+        action_grad.addcdiv_(actions * (2 * entropy_weight), sample.guarded_slope[:batch_size])
+        mean_grad = action_grad.mul_(sample.tanh_slope[:batch_size])
+        log_std_grad = (mean_grad * sample.scaled_noise[:batch_size]).sub_(entropy_weight)
+        not_clamped = sample.log_std == sample.unclamped_log_std
+        log_std_grad.mul_(not_clamped[:batch_size])
+
+        self._adjust_mean_gradient(states, sample.mean[:batch_size], mean_grad)
+        networks.actor.backward(torch.cat([mean_grad, log_std_grad], 1)[None])
+        self.actor.optimizer.step()
+        return -min_values.addcmul_(sample.entropy[:batch_size], ent_coef).mean()
+
+    def _adjust_mean_gradient(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
+        """A hook for subclasses to change `mean_grad` in place. `mean` is from before the tanh."""

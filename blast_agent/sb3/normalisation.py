@@ -10,9 +10,12 @@ import numpy as np
 from blast_agent.data.transitions import Array, Observations
 from blast_agent.errors import explained
 
+# All that a pickle needs of NumPy to rebuild arrays and scalars.
+_NUMPY_NAMES = ("_reconstruct", "_frombuffer", "scalar", "ndarray", "dtype")
 
-class _Inert:
-    """Stands in for every class that a statistics file names, keeping only attributes."""
+
+class _Placeholder:
+    """Replaces the other classes that a statistics file names. It only holds their attributes."""
 
     def __init__(self, *_: Any, **__: Any):
         pass
@@ -23,39 +26,52 @@ class _Inert:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """Runs none of the file's code, and so also reads files that hold old Gym spaces."""
+    """Unpickles without running the file's code, so it also reads files with old Gym spaces."""
 
     def find_class(self, module: str, name: str) -> Any:
-        array_parts = ("_reconstruct", "_frombuffer", "scalar", "ndarray", "dtype")
-        if module.split(".")[0] == "numpy" and name in array_parts:
+        if module.split(".")[0] == "numpy" and name in _NUMPY_NAMES:
+            # NumPy 2 renamed this module.
             return super().find_class(module.replace("numpy.core", "numpy._core"), name)
-        return dict if name == "OrderedDict" else _Inert
+        return dict if name == "OrderedDict" else _Placeholder
 
 
 @dataclass(frozen=True)
 class Normalisation:
-    moments: dict[str | None, tuple[Array, Array]]  # mean and deviation, by observation key
+    """Call it on observations to normalise them as `VecNormalize` did.
+
+    :param moments: The mean and standard deviation of each normalised key of a `Dict` observation.
+        Any other observation has the one key None.
+    :param clip: The largest absolute value of a normalised observation.
+    """
+
+    moments: dict[str | None, tuple[Array, Array]]
     clip: float
 
     @classmethod
     def of(cls, wrapper: Any) -> Self | None:
+        """A copy of a `VecNormalize`'s statistics; None if observations are not normalised."""
         if wrapper is None or not wrapper.norm_obs:
             return None
-        keyed = wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {None: wrapper.obs_rms}
-        moments = {k: (s.mean.copy(), np.sqrt(s.var + wrapper.epsilon)) for k, s in keyed.items()}
+        statistics = wrapper.obs_rms
+        if not isinstance(statistics, dict):
+            statistics = {None: statistics}
+        moments = {}
+        for key, running in statistics.items():
+            moments[key] = (running.mean.copy(), np.sqrt(running.var + wrapper.epsilon))
         return cls(moments, wrapper.clip_obs)
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
+        """As `of`, from a file that `VecNormalize.save` wrote."""
         with explained(f"cannot read VecNormalize statistics from {path}"), path.open("rb") as file:
             return cls.of(_ArraysOnly(file).load())
 
     def __call__(self, observations: Observations) -> Observations:
         if isinstance(observations, dict):
-            return {key: self._scaled(key, array) for key, array in observations.items()}
-        return self._scaled(None, observations)
+            return {key: self._normalise(key, array) for key, array in observations.items()}
+        return self._normalise(None, observations)
 
-    def _scaled(self, key: str | None, array: Array) -> Array:
+    def _normalise(self, key: str | None, array: Array) -> Array:
         if key not in self.moments:
             return array
         mean, deviation = self.moments[key]

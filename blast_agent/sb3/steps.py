@@ -4,6 +4,7 @@ Replay and rollout buffers are not read: depending on their options they overwri
 observations, mark time limits as terminal, hold earlier tasks or alter rewards.
 """
 
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,90 +20,127 @@ from stable_baselines3.common.vec_env import (
 )
 
 from blast_agent.data.spaces import Spaces, laid_out
-from blast_agent.data.transitions import each, flat_columns
+from blast_agent.data.transitions import Array, each
 from blast_agent.envs.snapshot import NORMALISING_WRAPPERS
 from blast_agent.errors import BlastError
 
-# Where `learn()` left each environment: (SB3's last observation, the true one). They differ after
-# an early stop, and SB3's is replaced by a reset.
-_left_at: WeakKeyDictionary[VecEnv, tuple[Any, Any]] = WeakKeyDictionary()
+# For each environment, as `learn()` last left it: the model's `_last_obs`, and the observation that
+# the environment was really at. They differ when a callback stopped training early.
+_last_observations: WeakKeyDictionary[VecEnv, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def training_spaces(env: VecEnv) -> Spaces:
-    """Refuses what could not be recorded exactly."""
+    """The spaces of the rows to be recorded. Refuses wrappers that prevent exact recording."""
     for wrapper in NORMALISING_WRAPPERS:
         if any(env.env_is_wrapped(wrapper)):
             raise BlastError(
                 f"{wrapper.__name__} hides the environment's own units: use VecNormalize"
             )
-    env = env.venv if isinstance(env, VecTransposeImage) else env
-    stack: Any = unwrap_vec_wrapper(env, VecFrameStack)
-    if stack is None:
+    if isinstance(env, VecTransposeImage):  # SB3 adds it; rows keep the environment's layout
+        env = env.venv
+    frame_stack: Any = unwrap_vec_wrapper(env, VecFrameStack)
+    if frame_stack is None:
         return Spaces.of(env)
-    if unwrap_vec_wrapper(stack, VecNormalize):
+
+    if unwrap_vec_wrapper(frame_stack, VecNormalize):
         raise BlastError("VecFrameStack around VecNormalize is not supported: swap the two")
-    spaces = Spaces.of(env, stack.stacked_obs.n_stack)
-    parts = getattr(stack.stacked_obs, "sub_stacked_observations", {None: stack.stacked_obs})
-    if any(part.channels_first and part.stacked_obs.ndim > 2 for part in parts.values()):
-        raise BlastError("VecFrameStack with channels_order='first' is not supported")
+    stack = frame_stack.stacked_obs
+    spaces = Spaces.of(env, stack.n_stack)
+    stacks_by_key = getattr(stack, "sub_stacked_observations", {None: stack})
+    for part in stacks_by_key.values():
+        # A vector has one axis, so both orders stack it the same way.
+        if part.channels_first and part.stacked_obs.ndim > 2:
+            raise BlastError("VecFrameStack with channels_order='first' is not supported")
     return spaces
 
 
 class StepReader:
+    """Reads the transitions of one `learn()` call. Call `read` at every step, then `close`.
+
+    `from_reset` says whether the environments were reset since the last reader closed.
+    """
+
     def __init__(self, model: BaseAlgorithm, spaces: Spaces):
         assert model.env is not None
-        self._model, self._env, self._spaces = model, model.env, spaces
+        self._model = model
+        self._env = model.env
+        self._spaces = spaces
         self._normaliser = model.get_vec_normalize_env()
-        self._actions = "clipped_actions" if isinstance(model, OnPolicyAlgorithm) else "actions"
-        stale, true = _left_at.pop(self._env, (None, None))
-        self.from_reset = model._last_obs is not stale
-        self._observations = self._raw(model._last_obs if self.from_reset else true)
+        # The local variable of SB3's loop that holds the actions given to the environment.
+        self._actions_name = (
+            "clipped_actions" if isinstance(model, OnPolicyAlgorithm) else "actions"
+        )
 
-    def _raw(self, observations: Any) -> Any:
-        if self._normaliser:
-            observations = self._normaliser.get_original_obs()
-        return each(np.array, self._upright(observations))
-
-    def _upright(self, observations: Any) -> Any:
-        return self._spaces.map_parts(lambda part, a: laid_out(a, part.shape), observations)
+        models_last, actual_last = _last_observations.pop(self._env, (None, None))
+        self.from_reset = model._last_obs is not models_last  # a reset replaces `_last_obs`
+        first_observations = model._last_obs if self.from_reset else actual_last
+        self._observations = self._original(first_observations)
 
     def read(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """The `Recorder`'s columns, from the training loop's local variables."""
-        normaliser, dones = self._normaliser, variables["dones"]
+        """The `Recorder`'s (n_envs, ...) columns, from the training loop's local variables."""
         observations = self._observations
-        following = self._observations = self._raw(variables["new_obs"])
-        timeouts, valid = np.zeros(len(dones), bool), np.ones(len(dones), bool)
+        self._observations = self._original(variables["new_obs"])
+        next_observations = self._observations
+        dones = variables["dones"]
+        timeouts = np.zeros(len(dones), bool)
+        valid = np.ones(len(dones), bool)
         if dones.any():
-            following = each(np.array, following)
-            for i in np.flatnonzero(dones):
-                info = variables["infos"][i]
-                timeouts[i] = info.get("TimeLimit.truncated", False)
+            # Where an episode ended, `new_obs` already holds the start of the next one.
+            next_observations = each(np.array, next_observations)
+            for index in np.flatnonzero(dones).tolist():
+                info = variables["infos"][index]
+                timeouts[index] = info.get("TimeLimit.truncated", False)
                 final = self._final_observation(info)
-                valid[i] = final is not None
-                if final is not None:
-                    each(lambda batch, row, i=i: batch.__setitem__(i, row), following, final)
+                if final is None:
+                    valid[index] = False
+                else:
+                    each(partial(_set_row, index), next_observations, final)
+
+        normaliser = self._normaliser
         return {
             "observations": observations,
-            "next_observations": following,
-            "actions": variables[self._actions],
+            "next_observations": next_observations,
+            "actions": variables[self._actions_name],
             "rewards": normaliser.get_original_reward() if normaliser else variables["rewards"],
             "terminals": dones & ~timeouts,
             "timeouts": timeouts,
             "valid": valid,
         }
 
+    def close(self) -> None:
+        """Note where the environments are, for a later `learn()` that does not reset them."""
+        _last_observations[self._env] = (self._model._last_obs, self._observations)
+
+    def _original(self, observations: Any) -> Any:
+        """A copy of the current observations, in the environment's own units and layout."""
+        if self._normaliser:
+            observations = self._normaliser.get_original_obs()
+        return each(np.array, self._in_env_layout(observations))
+
+    def _in_env_layout(self, observations: Any) -> Any:
+        return self._spaces.map_parts(lambda part, array: laid_out(array, part.shape), observations)
+
     def _final_observation(self, info: dict[str, Any]) -> Any:
-        """None if it is lost, as when `VecNormalize` has clipped it."""
-        final, normaliser = info.get("terminal_observation"), self._normaliser
-        final = final if final is None else self._upright(final)
-        if final is None or normaliser is None or not normaliser.norm_obs:
+        """An episode's last observation; None if it is missing or `VecNormalize` clipped it."""
+        final = info.get("terminal_observation")
+        if final is None:
+            return None
+        final = self._in_env_layout(final)
+        normaliser = self._normaliser
+        if normaliser is None or not normaliser.norm_obs:
             return final
-        scaled = (
-            {k: final[k] for k in normaliser.norm_obs_keys} if normaliser.norm_obs_keys else final
-        )
-        if any(np.abs(a).max() >= normaliser.clip_obs for a in flat_columns({"": scaled}).values()):
+        if _was_clipped(final, normaliser):
             return None
         return normaliser.unnormalize_obs(final)
 
-    def close(self) -> None:
-        _left_at[self._env] = (self._model._last_obs, self._observations)
+
+def _set_row(index: int, batch: Array, row: Array) -> None:
+    batch[index] = row
+
+
+def _was_clipped(observation: Any, normaliser: VecNormalize) -> bool:
+    if isinstance(observation, dict):
+        arrays = [observation[key] for key in normaliser.norm_obs_keys or observation]
+    else:
+        arrays = [observation]
+    return any(np.abs(array).max() >= normaliser.clip_obs for array in arrays)

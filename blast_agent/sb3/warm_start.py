@@ -1,4 +1,4 @@
-"""Teaching an SB3 model's actor what the memory policy does, as a start for further training.
+"""Distilling the memory policy into an SB3 model, as a start for further training.
 
 The weights cannot simply be copied: the memory policy has inputs and scaling of its own.
 """
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.functional import cross_entropy, mse_loss
 
 from blast_agent.data.transitions import Transitions, rows_of
@@ -17,47 +18,65 @@ _BATCH_SIZE = 256
 _LEARNING_RATE = 2e-3
 
 
-def _outputs(network: Any, observations: Any, discrete: bool) -> Any:
-    """Actions, or for discrete ones their logits."""
-    if not discrete:
-        return network._predict(observations, deterministic=True)
-    if hasattr(network, "q_net"):
-        return network.q_net(observations)
-    if hasattr(network, "quantile_net"):
-        return network.quantile_net(observations).mean(1)
-    return network.get_distribution(observations).distribution.logits
-
-
 def distil(
     model: Any, policy: MemoryPolicy, rows: Transitions, updates: int, rng: np.random.Generator
 ) -> None:
-    network, spaces = model.policy, policy.spaces
+    """Train `model`'s policy, in place, to take the memory policy's actions in `rows`."""
+    network = model.policy
+    discrete = policy.spaces.discrete
     actions = policy.act_on(rows)
-    if not spaces.discrete and network.squash_output:
-        actions = spaces.encode_actions(actions)
-    targets = torch.as_tensor(actions, device=model.device)
+    if not discrete and network.squash_output:
+        actions = policy.spaces.encode_actions(actions)
+    labels = torch.as_tensor(actions, device=model.device)
+
     observations = rows.observations
-    if normaliser := model.get_vec_normalize_env():
-        # Fresh statistics would change at once, and with them what the actor's inputs mean.
-        moments = getattr(normaliser, "obs_rms", {})
-        for key, moment in (moments if isinstance(moments, dict) else {None: moments}).items():
-            moment.update(observations if key is None else observations[key])
-        observations = (Normalisation.of(normaliser) or (lambda same: same))(observations)
-    inputs = network.obs_to_tensor(observations)[0]
+    normaliser = model.get_vec_normalize_env()
+    if normaliser is not None:
+        # Fresh statistics would shift as soon as training began, and with them the actor's inputs.
+        _update_statistics(normaliser, observations)
+        normalisation = Normalisation.of(normaliser)
+        if normalisation is not None:
+            observations = normalisation(observations)
+    inputs, _ = network.obs_to_tensor(observations)
 
     network.set_training_mode(False)
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     for _ in range(updates):
-        batch = torch.as_tensor(rng.integers(len(rows), size=_BATCH_SIZE))
-        outputs = _outputs(network, rows_of(inputs, batch), spaces.discrete)
-        optimizer.zero_grad()
-        if spaces.discrete:
-            torch.autograd.backward(cross_entropy(outputs, targets[batch]))
+        indices = torch.as_tensor(rng.integers(len(rows), size=_BATCH_SIZE))
+        batch = rows_of(inputs, indices)
+        if discrete:
+            loss = cross_entropy(_action_logits(network, batch), labels[indices])
         else:
-            torch.autograd.backward(mse_loss(outputs, targets[batch].view_as(outputs)))
+            predicted = network._predict(batch, deterministic=True)
+            loss = mse_loss(predicted, labels[indices].view_as(predicted))
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
         optimizer.step()
         schedule.step()
+    _copy_to_target_networks(network)
+
+
+def _update_statistics(normaliser: VecNormalize, observations: Any) -> None:
+    statistics = getattr(normaliser, "obs_rms", {})  # absent if only rewards are normalised
+    if isinstance(statistics, dict):
+        for key, running in statistics.items():
+            running.update(observations[key])
+    else:
+        statistics.update(observations)
+
+
+def _action_logits(network: Any, observations: Any) -> Any:
+    """(N, actions). Q-values serve as logits."""
+    if hasattr(network, "q_net"):  # DQN
+        return network.q_net(observations)
+    if hasattr(network, "quantile_net"):  # QR-DQN
+        return network.quantile_net(observations).mean(1)
+    return network.get_distribution(observations).distribution.logits
+
+
+def _copy_to_target_networks(network: Any) -> None:
     for name in ("actor", "q_net", "quantile_net"):
-        if target := getattr(network, f"{name}_target", None):
+        target = getattr(network, f"{name}_target", None)
+        if target is not None:
             target.load_state_dict(getattr(network, name).state_dict())

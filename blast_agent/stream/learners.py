@@ -22,68 +22,84 @@ from blast_agent.stacked_mlp import StackedMlp, linears
 from blast_agent.stream.definition import Learner
 from blast_agent.stream.ewc import penalise
 
-_DQN: dict[str, Any] = {"target_update_interval": 250, "exploration_fraction": 0.2}
-_CRITIC_WARM_UP, _ACTOR_RAMP = 3000, 20_000  # updates
-_FIRST_LEASH, _LAST_LEASH, _LEASH_UPDATES = 0.03, 3.0, 40_000  # in actions of [-1, 1]
-_TAU, _WARM_UP_TAU = 0.005, 0.1  # values travel one step in about 1/τ updates
+_DQN_OPTIONS: dict[str, Any] = {"target_update_interval": 250, "exploration_fraction": 0.2}
+
+# The schedule of an inherited actor, in updates. The last two are multiplied by `inherited`.
+_CRITIC_WARM_UP = 3000  # only the critics learn
+_ACTOR_RAMP = 20_000  # then the other learning rates rise from zero
+_PENALTY_UPDATES = 40_000  # from the first update, leaving the inherited actions is penalised
+
+# The distance from the inherited action, in units of [-1, 1], at which the penalty's gradient is
+# as large as SAC's own. It grows geometrically until it exceeds any possible distance.
+_FIRST_TOLERANCE = 0.03
+_LAST_TOLERANCE = 3.0
+
+_TAU = 0.005  # SB3's default
+_WARM_UP_TAU = 0.1  # larger, because values propagate one step in about 1/τ updates
 
 
 class LearnerLog(KVWriter):
-    """SB3's usual tags on the stream's own step axis, which runs on across boundaries."""
+    """Writes SB3's usual scalars against the stream's step count, which runs across tasks."""
 
     def __init__(self, dashboard: Dashboard, first_step: int):
-        self._dashboard, self._first_step = dashboard, first_step
+        self._dashboard = dashboard
+        self._first_step = first_step
 
     def write(
         self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
     ) -> None:
-        scalars = {
-            key: value
-            for key, value in key_values.items()
-            if isinstance(value, int | float | np.number) and "tensorboard" not in key_excluded[key]
-        }
-        self._dashboard.scalars("learner", self._first_step + step, scalars)  # type: ignore[arg-type]
+        scalars: dict[str, Any] = {}
+        for key, value in key_values.items():
+            is_number = isinstance(value, int | float | np.number)
+            if is_number and "tensorboard" not in key_excluded[key]:
+                scalars[key] = value
+        self._dashboard.scalars("learner", self._first_step + step, scalars)
 
     def close(self) -> None:
-        """The dashboard belongs to the folder's owner."""
+        """Leave the dashboard open: it outlives this learner."""
 
 
 class StreamSAC(FastSAC):
-    """With `inherited`, the actor is kept from the critics' first advice, which would undo it.
+    """SAC that protects an inherited actor from critics that cannot yet evaluate it.
 
-    It waits while they learn its value, and is then held on a leash that lengthens until it is
-    of no effect.
+    The actor is frozen while the critics warm up, and its learning rate then rises gradually.
+    A fading penalty also keeps its actions near the inherited ones.
     """
 
-    inherited = 0.0  # how good that actor is, up to 1: the better, the longer the leash holds
+    # How good the inherited actor is, up to 1; 0 if there is none. Better is protected for longer.
+    inherited = 0.0
 
     @cached_property
-    def _inheritance(self) -> StackedMlp:
+    def _inherited_actor(self) -> StackedMlp:
+        """A copy of the actor's mean network, taken at the first update."""
         layers = linears(self.actor.latent_pi) + linears(self.actor.mu)
-        return StackedMlp([[deepcopy(layer)] for layer in layers], 1, torch.float32)
+        return StackedMlp.single([deepcopy(layer) for layer in layers], torch.float32)
 
     def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> Any:
-        return super()._sample_action(0 if self.inherited else learning_starts, *args, **kwargs)
+        if self.inherited:
+            learning_starts = 0  # the actor collects better first steps than random actions do
+        return super()._sample_action(learning_starts, *args, **kwargs)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         super()._update_learning_rate(optimizers)
         if not self.inherited:
             return
-        progress = (self._n_updates - _CRITIC_WARM_UP) / (_ACTOR_RAMP * self.inherited)
-        self.tau = _TAU if progress >= 0 else _WARM_UP_TAU
+        self.tau = _WARM_UP_TAU if self._n_updates < _CRITIC_WARM_UP else _TAU
+        ramp_progress = (self._n_updates - _CRITIC_WARM_UP) / (_ACTOR_RAMP * self.inherited)
+        rate_factor = min(max(ramp_progress, 0), 1)
         for optimizer in optimizers:
             if optimizer is not self.critic.optimizer:
-                optimizer.param_groups[0]["lr"] *= min(max(progress, 0), 1)
+                optimizer.param_groups[0]["lr"] *= rate_factor
 
-    def _steer(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
-        if self._n_updates < (updates := self.inherited * _LEASH_UPDATES):
-            leash = _FIRST_LEASH * (_LAST_LEASH / _FIRST_LEASH) ** (self._n_updates / updates)
-            strayed = mean.tanh() - self._inheritance.forward(states)[0].tanh()
-            mean_grad.addcmul_(strayed, mean_grad.square().mean().sqrt(), value=1 / leash)
-
-
-def _monitored(make_env: EnvFactory) -> Any:
-    return Monitor(make_env())
+    def _adjust_mean_gradient(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
+        penalty_updates = self.inherited * _PENALTY_UPDATES
+        if self._n_updates >= penalty_updates:
+            return
+        progress = self._n_updates / penalty_updates
+        tolerance = _FIRST_TOLERANCE * (_LAST_TOLERANCE / _FIRST_TOLERANCE) ** progress
+        inherited_actions = self._inherited_actor.forward(states)[0].tanh()
+        gradient_size = mean_grad.square().mean().sqrt()
+        mean_grad.addcmul_(mean.tanh() - inherited_actions, gradient_size, value=1 / tolerance)
 
 
 def learner_for(
@@ -93,36 +109,51 @@ def learner_for(
     steps: int,
     seed: int,
 ) -> OffPolicyAlgorithm:
-    """A new learner with an empty local buffer."""
+    """A new SAC, or DQN for discrete actions, with a replay buffer no larger than `steps` need."""
     env = DummyVecEnv([partial(_monitored, make_env)] * config.n_envs)
     spaces = Spaces.of(env)
-    algorithm: Any = (
-        partial(DQN, **_DQN)
-        if spaces.discrete
-        else partial(StreamSAC, precision=settings.precision)
-    )
-    model: OffPolicyAlgorithm = algorithm(
-        "MultiInputPolicy" if spaces.keyed else "CnnPolicy" if spaces.has_images else "MlpPolicy",
-        env,
-        **config.model_dump(exclude={"start", "ewc", "net_arch", "n_envs", "buffer_size"}),
-        buffer_size=min(config.buffer_size, steps + config.n_envs * config.train_freq),
-        policy_kwargs={"net_arch": list(config.net_arch)},
-        seed=seed,
-        device=settings.device,
-    )
-    vars(model)["elastic"] = None
+    steps_per_rollout = config.n_envs * config.train_freq  # the last one can overshoot `steps`
+    options = config.model_dump(exclude={"start", "ewc", "net_arch", "n_envs", "buffer_size"})
+    options |= {
+        "buffer_size": min(config.buffer_size, steps + steps_per_rollout),
+        "policy_kwargs": {"net_arch": list(config.net_arch)},
+        "seed": seed,
+        "device": settings.device,
+    }
+    model: OffPolicyAlgorithm
+    if spaces.discrete:
+        model = DQN(_policy_name(spaces), env, **(_DQN_OPTIONS | options))
+    else:
+        model = StreamSAC(_policy_name(spaces), env, precision=settings.precision, **options)
+    vars(model)["elastic"] = None  # EWC's state, which SB3's classes do not declare
     if config.ewc:
         penalise(model, config.ewc)
     return model
 
 
+def _monitored(make_env: EnvFactory) -> Any:
+    return Monitor(make_env())
+
+
+def _policy_name(spaces: Spaces) -> str:
+    if spaces.keyed:
+        return "MultiInputPolicy"
+    if spaces.has_images:
+        return "CnnPolicy"
+    return "MlpPolicy"
+
+
 def learned_state(model: Any) -> dict[str, Any]:
-    """Networks, optimizers, SAC's entropy coefficient and EWC's anchors, as tensors."""
-    entropy = getattr(model, "log_ent_coef", None)
-    return {"parameters": model.get_parameters(), "entropy": entropy, "elastic": model.elastic}
+    """The networks, optimizers, SAC's entropy coefficient and EWC's state, not copied."""
+    return {
+        "parameters": model.get_parameters(),
+        "entropy": getattr(model, "log_ent_coef", None),
+        "elastic": model.elastic,
+    }
 
 
 def set_learned_state(model: Any, state: dict[str, Any]) -> None:
+    """Load what `learned_state` returned into a model of the same shape."""
     model.set_parameters(state["parameters"])
     model.elastic = state.get("elastic")
     if state["entropy"] is not None:
