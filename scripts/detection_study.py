@@ -20,6 +20,7 @@ from blast_agent import EnvDescription
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import Detector
+from blast_agent.detection.recognition import recognise
 from blast_agent.settings import Settings
 from blast_agent.stream.definition import Learner
 from blast_agent.stream.learners import learner_for
@@ -83,7 +84,8 @@ def study(job):
         noticed = next(alarms(detector, rows[:TARGET]), None)
         visitor = Detector(spaces, 1, seed)
         list(alarms(visitor, rows))
-        merged = visitor.recognise([("known", learning[:age])]) is not None
+        pools = [("known", learning[:age])]
+        merged = recognise(spaces, seed, visitor.model_arrays(), pools) is not None
         trials.append((f"{world.id}, {name}", false_alarms, noticed, merged))
     return trials
 

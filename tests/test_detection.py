@@ -26,6 +26,7 @@ from blast_agent import BlastCallback, BlastError, Memory
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import Detector
+from blast_agent.detection.recognition import recognise
 from blast_agent.detection.signs import SHIFT, Contrast, PredictionErrors, signs_in
 from blast_agent.store.folder import RunFolder
 from blast_agent.stream.definition import Stream
@@ -152,7 +153,8 @@ def test_a_visit_that_drifts_through_a_known_task_extends_it(first, last, name):
     visit = Detector(spaces, 1, 0)
     for seed, gain in enumerate(np.linspace(first, last, 10), 1):
         visit.catch_up(to_transitions(expert_data(gain, 200, seed), spaces).columns())
-    assert visit.recognise([("known", to_transitions(expert_data(), spaces))]) == name
+    pools = [("known", to_transitions(expert_data(), spaces))]
+    assert recognise(spaces, 0, visit.model_arrays(), pools) == name
 
 
 def test_detection_goes_with_no_other_kind_of_boundary(tmp_path):

@@ -1,8 +1,9 @@
 """A model of a task's dynamics and reward, which says how surprising other transitions are."""
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ _CAPACITY = 2**22  # numbers; older rows are then replaced at random
 _RECENT_ROWS = 3000  # half of each batch, so that the model keeps up with the learner
 _KNOWN_RECENT, _KNOWN_OLDER = 500, 300
 _LEAST_LOG_SCALE = -6.0
+# About 10,000. Every tenth of these is an evenly spaced sample of 1,000 of the original rows.
+_MAX_EXPORTED_ROWS = 9991
 
 
 def as_table(spaces: Spaces, columns: Any) -> Array:
@@ -50,6 +53,43 @@ def _spaced(rows: Array, count: int) -> Array:
     return rows[np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int)]
 
 
+class _RowBuffer:
+    """A ring of the latest rows, followed in the same array by a reservoir sample of all rows."""
+
+    def __init__(self, width: int, rng: np.random.Generator):
+        self._rng = rng
+        self._rows = np.zeros((max(_CAPACITY // width, 2 * _RECENT_ROWS), width), np.float32)
+        self._ring = self._rows[:_RECENT_ROWS]
+        self._reservoir = self._rows[_RECENT_ROWS:]
+        self._added = 0
+
+    def add(self, table: Array) -> None:
+        numbers = self._added + np.arange(len(table))
+        self._ring[numbers % _RECENT_ROWS] = table
+        # Once the reservoir is full, row n draws one of n + 1 places, and is dropped if the
+        # reservoir has no such place.
+        capacity = len(self._reservoir)
+        places = np.where(numbers < capacity, numbers, self._rng.integers(numbers + 1))
+        kept = places < capacity
+        self._reservoir[places[kept]] = table[kept]
+        self._added += len(table)
+
+    @property
+    def recent(self) -> Array:
+        return self._ring[: self._added]
+
+    @property
+    def overall(self) -> Array:
+        return self._reservoir[: self._added]
+
+    def batches(self, count: int) -> Array:
+        """(count, batch size, width). Half of each batch is recent, to keep up with the learner."""
+        shape = (count, _BATCH_SIZE // 2)
+        recent = self._rng.integers(len(self.recent), size=shape)
+        overall = self._rng.integers(len(self.overall), size=shape)
+        return self._rows[np.hstack([recent, _RECENT_ROWS + overall])]
+
+
 class DynamicsModel:
     """An ensemble that predicts each outcome and the size of its own error there."""
 
@@ -60,34 +100,59 @@ class DynamicsModel:
         sizes = [self._inputs, *_HIDDEN, 2 * (spaces.feature_size + 1)]
         (self._network, parameters), (self._average, _) = (_ensemble(sizes, seed) for _ in "12")
         self._optimizer = torch.optim.Adam(parameters, _LEARNING_RATE, fused=True)
-        self._rng = np.random.default_rng(seed)
-        self._rows = np.zeros((max(_CAPACITY // width, 2 * _RECENT_ROWS), width), np.float32)
-        self._sums = np.zeros((2, width))
-        self.count = self.updates = 0
+        self._buffer = _RowBuffer(width, np.random.default_rng(seed))
+        self._sums = np.zeros((2, width))  # of each column, and of its squares
+        self.row_count = 0
+        self.update_count = 0
+
+    def to_arrays(self, fallback_rows: list[Array]) -> dict[str, Array]:
+        """Copies of its state, without Adam's, and with a bounded sample of its rows.
+
+        A model that has no rows yet gives those of the tables in `fallback_rows` instead.
+        """
+        rows = self._buffer.overall
+        if not self.row_count and fallback_rows:
+            rows = np.concatenate(fallback_rows)
+        return {
+            "weights": self._network.flat.numpy().copy(),
+            "averaged_weights": self._average.flat.numpy().copy(),
+            "sums": self._sums.copy(),
+            "row_count": np.array([self.row_count]),
+            "update_count": np.array([self.update_count]),
+            "rows": _spaced(rows, _MAX_EXPORTED_ROWS),
+        }
+
+    @classmethod
+    def from_arrays(cls, spaces: Spaces, seed: int, arrays: Mapping[str, Array]) -> Self:
+        """The model that `to_arrays` described."""
+        model = cls(spaces, seed)
+        model._network.flat.numpy()[:] = arrays["weights"]
+        model._average.flat.numpy()[:] = arrays["averaged_weights"]
+        model.update_count = int(arrays["update_count"][0])
+        model.add(arrays["rows"])
+        row_count = int(arrays["row_count"][0])
+        if row_count:  # the weights were fitted to the statistics of all rows, not of this sample
+            model.row_count = row_count
+            model._sums[:] = arrays["sums"]
+        return model
 
     def add(self, table: Array) -> None:
-        """The first rows are a ring of the latest ones, and the rest a sample of all."""
-        numbers = self.count + np.arange(len(table))
-        self._rows[numbers % _RECENT_ROWS] = table
-        places = np.where(
-            numbers < len(self._rows) - _RECENT_ROWS, numbers, self._rng.integers(numbers + 1)
-        )
-        places += _RECENT_ROWS
-        self._rows[places[places < len(self._rows)]] = table[places < len(self._rows)]
+        """Store rows for `train` to draw from."""
+        self._buffer.add(table)
         self._sums += [table.sum(0, dtype=float), np.square(table, dtype=float).sum(0)]
-        self.count += len(table)
+        self.row_count += len(table)
 
     def sample(self, count: int) -> Array:
-        """Rows from all of its experience."""
-        return _spaced(self._rows[_RECENT_ROWS:][: self.count], count)
+        """Up to `count` evenly spaced rows from all that it was given."""
+        return _spaced(self._buffer.overall, count)
 
     def known_rows(self) -> Array:
-        """A few hundred rows that it has learned from, most of them lately."""
-        recent = self._rows[: min(self.count, _RECENT_ROWS)]
-        return np.concatenate([_spaced(recent, _KNOWN_RECENT), self.sample(_KNOWN_OLDER)])
+        """A few hundred rows that it has learned from, most of them recent."""
+        recent = _spaced(self._buffer.recent, _KNOWN_RECENT)
+        return np.concatenate([recent, self.sample(_KNOWN_OLDER)])
 
     def _standardised(self, table: Array) -> tuple[Tensor, Tensor]:
-        mean, square = self._sums / self.count
+        mean, square = self._sums / self.row_count
         spread = np.sqrt((square - mean**2).clip(0))
         scaled = (table - mean) / np.where(spread > 1e-6, spread, 1)
         both = torch.from_numpy(scaled.astype(np.float32))
@@ -95,11 +160,8 @@ class DynamicsModel:
 
     @torch.no_grad()
     def train(self, updates: int) -> None:
-        self.updates += updates
-        shape = (updates, _BATCH_SIZE // 2)
-        recent = self._rng.integers(min(self.count, _RECENT_ROWS), size=shape)
-        older = self._rng.integers(min(self.count, len(self._rows) - _RECENT_ROWS), size=shape)
-        batches = self._standardised(self._rows[np.hstack([recent, _RECENT_ROWS + older])])
+        self.update_count += updates
+        batches = self._standardised(self._buffer.batches(updates))
         for inputs, outcomes in zip(*batches, strict=True):
             mean, log_scale = self._network.forward(inputs).chunk(2, 2)
             error = mean - outcomes
@@ -113,7 +175,7 @@ class DynamicsModel:
             self._average.flat.lerp_(self._network.flat, _AVERAGING)
 
     @torch.no_grad()
-    def evidence(self, table: Array, stride: int = 1) -> PredictionErrors:
+    def prediction_errors(self, table: Array, stride: int = 1) -> PredictionErrors:
         """The effect of a row's action is measured against the action `stride` rows before."""
         inputs, outcomes = self._standardised(table)
         mean, log_scale = self._average.forward(inputs).chunk(2, 2)

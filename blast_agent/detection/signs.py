@@ -29,6 +29,10 @@ class Sign:
     shares: dict[int, float]  # by outcome
     agreement: float  # the weighted mean vote: near 0 where the model is right
 
+    def strength(self, thresholds: Array) -> float:
+        """The size of the agreement, as a share of the threshold for this kind of sign."""
+        return float(abs(self.agreement) / thresholds[self.kind])
+
 
 def signs_in(tally: Array) -> list[Sign]:
     """`tally` is that of some evidence, or a sum of several."""
