@@ -118,21 +118,21 @@ def test_detection_raises_no_alarm_in_learning_and_leaves_the_learner_alone(tmp_
 def test_errors_that_the_state_explains_are_no_change(shift):
     rng = np.random.default_rng(0)
 
-    def evidence(states, added=0):
+    def errors_in(states, added=0):
         error = states[:, :1] + rng.normal(0, 0.3, (len(states), 1)) + added
         features = np.hstack([states, np.tanh(states)])
         return PredictionErrors.of(*map(np.float32, (error, error * 0 + 1, error * 0, features)))
 
-    known = evidence(rng.uniform(-2, 2, (800, 2)))
-    new = evidence(rng.uniform(0, 2, (1000, 2)), shift * (np.arange(1000) >= 200)[:, None])
+    known = errors_in(rng.uniform(-2, 2, (800, 2)))
+    new = errors_in(rng.uniform(0, 2, (1000, 2)), shift * (np.arange(1000) >= 200)[:, None])
     sign = next(sign for sign in signs_in(new.tally()) if sign.kind == SHIFT)
-    verdict = Contrast(known, new, 800).verdict(sign)
+    fit = Contrast(known, new, 800).fit(sign)
     assert sign.agreement > 0.4
     if shift:
-        assert verdict.level > 0.2
-        assert verdict.since == pytest.approx(800, abs=20)
+        assert fit.level > 0.2
+        assert fit.rows_since_change == pytest.approx(800, abs=20)
     else:
-        assert abs(verdict.level) < 0.03
+        assert abs(fit.level) < 0.03
 
 
 def test_a_heavier_hopper_is_noticed_and_its_short_visit_is_not_merged(tmp_path):

@@ -1,1 +1,1 @@
-"""Changes of the world, and whether two sets of rows are of one world."""
+"""Noticing that the task has changed, and recognising a task that returns."""

@@ -19,17 +19,21 @@ _MEMBERS = 2
 _HIDDEN = (128, 128)
 _BATCH_SIZE = 128
 _LEARNING_RATE = 3e-3
-_AVERAGING = 0.02  # Adam's jitter would look like a change of physics
-_CAPACITY = 2**22  # numbers; older rows are then replaced at random
-_RECENT_ROWS = 3000  # half of each batch, so that the model keeps up with the learner
-_KNOWN_RECENT, _KNOWN_OLDER = 500, 300
-_LEAST_LOG_SCALE = -6.0
+_AVERAGING_RATE = 0.02  # predictions use averaged weights: Adam's jitter would look like a change
+_MIN_LOG_SCALE = -6.0
+_MAX_ERROR_WEIGHT = 5  # relative to the batch's mean
+_SCALE_LOSS_WEIGHT = 0.05
+
+_CAPACITY = 2**22  # numbers stored; older rows are then replaced at random
+_RECENT_ROWS = 3000
+_KNOWN_RECENT_ROWS = 500
+_KNOWN_OVERALL_ROWS = 300
 # About 10,000. Every tenth of these is an evenly spaced sample of 1,000 of the original rows.
 _MAX_EXPORTED_ROWS = 9991
 
 
-def as_table(spaces: Spaces, columns: Any) -> Array:
-    """State and action, then what they lead to: the change of state and the reward."""
+def as_table(spaces: Spaces, columns: Mapping[str, Any]) -> Array:
+    """(N, width) rows: state and action, then the outcomes, the change of state and the reward."""
     states = spaces.features(columns["observations"])
     change = spaces.features(columns["next_observations"]) - states
     actions = spaces.encode_actions(columns["actions"])
@@ -38,18 +42,24 @@ def as_table(spaces: Spaces, columns: Any) -> Array:
 
 def _ensemble(sizes: list[int], seed: int) -> tuple[StackedMlp, list[nn.Parameter]]:
     generator = torch.Generator().manual_seed(seed)  # the global one is the learner's
-    layers: list[list[Any]] = [
-        [nn.utils.skip_init(nn.Linear, before, after) for _ in range(_MEMBERS)]  # type: ignore[no-untyped-call]
-        for before, after in pairwise(sizes)
-    ]
-    parameters = []
-    for layer in (member for depth in layers for member in depth):
-        bound = 1 / math.sqrt(layer.in_features)
-        parameters += [nn.init.uniform_(p, -bound, bound, generator) for p in layer.parameters()]
-    return StackedMlp(layers, _MEMBERS, hidden_dtype("auto", torch.device("cpu"))), parameters  # type: ignore[return-value]
+    layers: list[list[Any]] = []
+    parameters: list[nn.Parameter] = []
+    for inputs, outputs in pairwise(sizes):
+        members = [
+            nn.utils.skip_init(nn.Linear, inputs, outputs)  # type: ignore[no-untyped-call]
+            for _ in range(_MEMBERS)
+        ]
+        bound = 1 / math.sqrt(inputs)  # as in `nn.Linear`
+        for member in members:
+            for parameter in member.parameters():
+                nn.init.uniform_(parameter, -bound, bound, generator)
+                parameters.append(parameter)
+        layers.append(members)
+    dtype = hidden_dtype("auto", torch.device("cpu"))
+    return StackedMlp(layers, _MEMBERS, dtype), parameters
 
 
-def _spaced(rows: Array, count: int) -> Array:
+def _evenly_spaced(rows: Array, count: int) -> Array:
     return rows[np.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=int)]
 
 
@@ -87,18 +97,24 @@ class _RowBuffer:
         shape = (count, _BATCH_SIZE // 2)
         recent = self._rng.integers(len(self.recent), size=shape)
         overall = self._rng.integers(len(self.overall), size=shape)
-        return self._rows[np.hstack([recent, _RECENT_ROWS + overall])]
+        places: Array = np.hstack([recent, _RECENT_ROWS + overall])
+        return self._rows[places]
 
 
 class DynamicsModel:
-    """An ensemble that predicts each outcome and the size of its own error there."""
+    """An ensemble that predicts each outcome's mean, and the log of its own error's size.
+
+    A table is an array of rows as `as_table` makes them.
+    """
 
     def __init__(self, spaces: Spaces, seed: int):
-        self._inputs = spaces.feature_size + spaces.action_size
-        self._states = spaces.feature_size
-        width = self._inputs + spaces.feature_size + 1
-        sizes = [self._inputs, *_HIDDEN, 2 * (spaces.feature_size + 1)]
-        (self._network, parameters), (self._average, _) = (_ensemble(sizes, seed) for _ in "12")
+        self._state_size = spaces.feature_size
+        self._input_size = spaces.feature_size + spaces.action_size
+        outcome_size = spaces.feature_size + 1
+        width = self._input_size + outcome_size
+        sizes = [self._input_size, *_HIDDEN, 2 * outcome_size]
+        self._network, parameters = _ensemble(sizes, seed)
+        self._average, _ = _ensemble(sizes, seed)
         self._optimizer = torch.optim.Adam(parameters, _LEARNING_RATE, fused=True)
         self._buffer = _RowBuffer(width, np.random.default_rng(seed))
         self._sums = np.zeros((2, width))  # of each column, and of its squares
@@ -119,7 +135,7 @@ class DynamicsModel:
             "sums": self._sums.copy(),
             "row_count": np.array([self.row_count]),
             "update_count": np.array([self.update_count]),
-            "rows": _spaced(rows, _MAX_EXPORTED_ROWS),
+            "rows": _evenly_spaced(rows, _MAX_EXPORTED_ROWS),
         }
 
     @classmethod
@@ -144,48 +160,62 @@ class DynamicsModel:
 
     def sample(self, count: int) -> Array:
         """Up to `count` evenly spaced rows from all that it was given."""
-        return _spaced(self._buffer.overall, count)
+        return _evenly_spaced(self._buffer.overall, count)
 
     def known_rows(self) -> Array:
         """A few hundred rows that it has learned from, most of them recent."""
-        recent = _spaced(self._buffer.recent, _KNOWN_RECENT)
-        return np.concatenate([recent, self.sample(_KNOWN_OLDER)])
+        recent = _evenly_spaced(self._buffer.recent, _KNOWN_RECENT_ROWS)
+        return np.concatenate([recent, self.sample(_KNOWN_OVERALL_ROWS)])
 
     def _standardised(self, table: Array) -> tuple[Tensor, Tensor]:
-        mean, square = self._sums / self.row_count
-        spread = np.sqrt((square - mean**2).clip(0))
-        scaled = (table - mean) / np.where(spread > 1e-6, spread, 1)
-        both = torch.from_numpy(scaled.astype(np.float32))
-        return both[..., : self._inputs], both[..., self._inputs :]
+        """The inputs and the outcomes, by the mean and deviation of all rows so far."""
+        mean, mean_square = self._sums / self.row_count
+        deviation = np.sqrt((mean_square - mean**2).clip(0))
+        scaled = (table - mean) / np.where(deviation > 1e-6, deviation, 1)
+        rows = torch.from_numpy(scaled.astype(np.float32))
+        return rows[..., : self._input_size], rows[..., self._input_size :]
 
     @torch.no_grad()
     def train(self, updates: int) -> None:
+        """Take Adam steps on the stored rows. The gradients are written out, for speed."""
         self.update_count += updates
-        batches = self._standardised(self._buffer.batches(updates))
-        for inputs, outcomes in zip(*batches, strict=True):
-            mean, log_scale = self._network.forward(inputs).chunk(2, 2)
+        all_inputs, all_outcomes = self._standardised(self._buffer.batches(updates))
+        for inputs, outcomes in zip(all_inputs, all_outcomes, strict=True):
+            # Each is (members, batch, outcomes).
+            mean, log_scale = self._network.forward(inputs).chunk(2, dim=2)
             error = mean - outcomes
-            # The scale goes to the error's median size. The mean attends to what it can predict.
-            excess = log_scale - error.abs().log_().clamp_(min=_LEAST_LOG_SCALE)
+
+            # An L1 loss for the mean, weighted toward the rows that it can predict.
             weight = log_scale.neg().exp_()
-            weight.div_(weight.mean(1, keepdim=True)).clamp_(max=5)
-            grad = torch.cat([error.sign() * weight, excess.clamp_(-1, 1).mul_(0.05)], 2)
-            self._network.backward(grad.div_(_BATCH_SIZE))
+            weight.div_(weight.mean(1, keepdim=True)).clamp_(max=_MAX_ERROR_WEIGHT)
+            mean_grad = error.sign() * weight
+            # A Huber loss for the log scale, which takes it to about the error's median size.
+            log_error = error.abs().log_().clamp_(min=_MIN_LOG_SCALE)
+            scale_grad = (log_scale - log_error).clamp_(-1, 1).mul_(_SCALE_LOSS_WEIGHT)
+
+            self._network.backward(torch.cat([mean_grad, scale_grad], dim=2).div_(_BATCH_SIZE))
             self._optimizer.step()
-            self._average.flat.lerp_(self._network.flat, _AVERAGING)
+            self._average.flat.lerp_(self._network.flat, _AVERAGING_RATE)
 
     @torch.no_grad()
     def prediction_errors(self, table: Array, stride: int = 1) -> PredictionErrors:
-        """The effect of a row's action is measured against the action `stride` rows before."""
+        """The averaged ensemble's errors on the rows of `table`.
+
+        An action's effect is how the prediction differs from that for the action `stride` rows
+        earlier, in the same state.
+        """
         inputs, outcomes = self._standardised(table)
-        mean, log_scale = self._average.forward(inputs).chunk(2, 2)
+        mean, log_scale = self._average.forward(inputs).chunk(2, dim=2)
         features = self._average.last_hidden[0].float()
-        inputs[:, self._states :] = inputs[:, self._states :].roll(stride, 0)
-        effect = (mean - self._average.forward(inputs).chunk(2, 2)[0]).mean(0)
+
+        inputs[:, self._state_size :] = inputs[:, self._state_size :].roll(stride, 0)
+        mean_for_earlier_action, _ = self._average.forward(inputs).chunk(2, dim=2)
+        effect = (mean - mean_for_earlier_action).mean(0)
+
         # Where the members disagree the state is new, and an error there says little.
         precision = 1 / (log_scale.mean(0).exp() + mean.std(0))
         error = (outcomes - mean.mean(0)) * precision
-        # An outcome that never varied is predicted to within a constant, which is no evidence.
+        # The error in an outcome that never varied is a constant, which would look like a shift.
         error[:, (outcomes == 0).all(0)] = 0
         return PredictionErrors.of(
             error.numpy(), precision.numpy(), effect.numpy(), features.numpy()

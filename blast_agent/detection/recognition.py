@@ -93,7 +93,7 @@ def _difference(
 
     pool_errors = pool_model.prediction_errors(pool_model.known_rows())
     contrast = Contrast(pool_errors, visit_errors, len(visit_rows))
-    return float(max(abs(contrast.verdict(sign).level) / THRESHOLDS[sign.kind] for sign in signs))
+    return float(max(abs(contrast.fit(sign).level) / THRESHOLDS[sign.kind] for sign in signs))
 
 
 def _contradict(signs_on_pool: list[Sign], signs_on_visit: list[Sign]) -> bool:
