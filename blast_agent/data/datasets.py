@@ -15,6 +15,8 @@ from blast_agent.data.transitions import Array, Transitions, each, length, neste
 from blast_agent.errors import BlastError, explained
 from blast_agent.sb3.recorder import unrolled
 
+_MAX_NPZ_BYTES = 4 * MAX_VALUES  # unpacked, at four bytes a value
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -23,6 +25,7 @@ class Dataset:
 
 
 def read_dataset(source: Any, trust_pickle: bool = False) -> Dataset:
+    """Read a path, a mapping of arrays, `Transitions`, a Minari dataset or an SB3 replay buffer."""
     if isinstance(source, str | PathLike):
         with explained(f"cannot read {source}"):
             return _read_path(source, trust_pickle)
@@ -31,6 +34,7 @@ def read_dataset(source: Any, trust_pickle: bool = False) -> Dataset:
     if isinstance(source, Mapping):
         with explained("cannot read the arrays"):
             return Dataset(load_columns(source, "the data"))
+    # Known by their attributes, so that neither library has to be imported.
     if hasattr(source, "iterate_episodes"):
         return _from_minari(source)
     if hasattr(source, "optimize_memory_usage") and hasattr(source, "pos"):
@@ -56,12 +60,7 @@ def _read_path(source: str | PathLike[str], trust_pickle: bool) -> Dataset:
         with h5py.File(path) as file:
             return Dataset(load_columns(file, str(path)))
     if path.suffix.lower() == ".npz":
-        with np.load(path) as archive:
-            if sum(entry.file_size for entry in archive.zip.infolist()) > 4 * MAX_VALUES:
-                raise BlastError(f"{path} unpacks to more than {4 * MAX_VALUES:,} bytes")
-            # Entries that are not plain arrays (`infos`, say) would need unpickling.
-            wanted = [k for k in archive if not k.startswith(("info", "meta"))]
-            return Dataset(load_columns(nested_columns({k: archive[k] for k in wanted}), str(path)))
+        return _read_npz(path)
     if path.suffix.lower() != ".pkl":
         raise BlastError(f"{path} is not an HDF5, .npz or .pkl file")
     if not trust_pickle:
@@ -73,17 +72,26 @@ def _read_path(source: str | PathLike[str], trust_pickle: bool) -> Dataset:
         return read_dataset(pickle.load(file))
 
 
+def _read_npz(path: Path) -> Dataset:
+    with np.load(path) as archive:
+        if sum(entry.file_size for entry in archive.zip.infolist()) > _MAX_NPZ_BYTES:
+            raise BlastError(f"{path} unpacks to more than {_MAX_NPZ_BYTES:,} bytes")
+        # Entries that are not plain arrays (`infos`, say) would need unpickling.
+        arrays = {key: archive[key] for key in archive if not key.startswith(("info", "meta"))}
+    return Dataset(load_columns(nested_columns(arrays), str(path)))
+
+
 def _from_minari(dataset: Any) -> Dataset:
     spaces = Spaces.of(dataset)
     episodes = []
     for episode in dataset.iterate_episodes():
-        count, seen = len(episode.rewards), episode.observations
-        index = np.arange(count)
-        last = length(seen) - 1  # some datasets lack each episode's final observation
+        observations = episode.observations
+        index = np.arange(len(episode.rewards))
+        last = length(observations) - 1  # some datasets lack each episode's final observation
         episodes.append(
             {
-                "observations": rows_of(seen, index),
-                "next_observations": rows_of(seen, np.minimum(index + 1, last)),
+                "observations": rows_of(observations, index),
+                "next_observations": rows_of(observations, np.minimum(index + 1, last)),
                 "next_observed": index < last,
                 "actions": episode.actions,
                 "rewards": episode.rewards,
@@ -100,20 +108,20 @@ def _from_minari(dataset: Any) -> Dataset:
 
 def _from_replay_buffer(buffer: Any) -> Dataset:
     spaces = Spaces.of(buffer)
-    rings = {
-        name: getattr(buffer, name) for name in ("observations", "actions", "rewards", "dones")
-    }
     if not buffer.handle_timeout_termination:
         raise BlastError(
             "this replay buffer does not tell time limits from terminal states "
             "(handle_timeout_termination=False); record with BlastCallback instead"
         )
-    rings |= {"next_observations": buffer.next_observations, "timeouts": buffer.timeouts}
+    names = ("observations", "actions", "rewards", "dones", "next_observations", "timeouts")
+    rings = {name: getattr(buffer, name) for name in names}
     columns = unrolled(rings, buffer.pos, buffer.full)
     columns["timeouts"] = columns["timeouts"] > 0
     columns["terminals"] = (columns.pop("dones") > 0) & ~columns["timeouts"]
-    if not spaces.discrete:
+    if not spaces.discrete:  # SB3 stores continuous actions scaled to [-1, 1]
         columns["actions"] = spaces.decode_actions(columns["actions"])
-    firsts: Array = np.arange(len(columns["rewards"])) % max(buffer.size(), 1) == 0
-    columns |= {"breaks": firsts, "fragment_starts": firsts & buffer.full}
+    # Each environment's rows are one run. In a full buffer, a run may begin in mid-episode.
+    run_starts: Array = np.arange(len(columns["rewards"])) % max(buffer.size(), 1) == 0
+    columns["breaks"] = run_starts
+    columns["fragment_starts"] = run_starts & buffer.full
     return Dataset(load_columns(columns, "the replay buffer"), spaces)

@@ -1,4 +1,4 @@
-"""The episodes within rows."""
+"""Finding episodes and windows of steps among rows, and sampling from them."""
 
 import numpy as np
 
@@ -8,27 +8,34 @@ BEST_EPISODES_SHARE = 0.2  # of the rows
 
 
 def best_episodes(rows: Transitions) -> tuple[Array, list[float]]:
-    """A mask of the best whole episodes' rows, and their returns; every row if none is whole."""
+    """An (N,) mask of the rows of the best whole episodes, and those episodes' returns.
+
+    If no episode was recorded whole, the mask has every row and there are no returns.
+    """
     whole = np.isfinite(rows.episode_returns)
     if not whole.any():
         return np.ones(len(rows), bool), []
     cut = np.quantile(rows.episode_returns[whole], 1 - BEST_EPISODES_SHARE, method="lower")
     best = rows.episode_returns >= cut
-    firsts = np.unique(rows.episodes[best], return_index=True)[1]
-    return best, rows.episode_returns[best][firsts].tolist()
+    _, first_rows = np.unique(rows.episodes[best], return_index=True)
+    return best, rows.episode_returns[best][first_rows].tolist()
 
 
 def windows(rows: Transitions, length: int) -> Array | None:
-    """Each row's window of `length` consecutive steps, numbered from 0; None for single rows."""
+    """(N,) the number of each row's window of `length` consecutive steps. None if that is 1."""
     if length == 1:
         return None
-    keys = rows.episodes.astype(np.int64) << 32 | rows.steps // length
-    return np.unique(keys, return_inverse=True)[1]
+    # One key for each pair of episode and window within it.
+    keys = (rows.episodes.astype(np.int64) << 32) | (rows.steps // length)
+    _, numbers = np.unique(keys, return_inverse=True)
+    return numbers
 
 
 def sample(rows: Transitions, count: int, rng: np.random.Generator, window: int = 1) -> Transitions:
-    """A uniform sample of rows or of whole windows, in their order."""
-    order, groups = rng.permutation(len(rows)), windows(rows, window)
+    """A uniform sample of `count` rows, in their order. Windows stay whole, but for the last."""
+    order = rng.permutation(len(rows))
+    groups = windows(rows, window)
     if groups is not None:
+        # The permutation gives each window a random rank, which all its rows share.
         order = np.argsort(order[groups], kind="stable")
     return rows[np.sort(order[:count])]

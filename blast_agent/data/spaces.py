@@ -16,20 +16,25 @@ if TYPE_CHECKING:
 
 MAX_FEATURES = 4096
 MAX_IMAGE_BYTES = 2**18
-IMAGE_FEATURES = 64  # that the memory policy's convolutions make of an image
+IMAGE_FEATURES = 64  # the output size of the memory policy's convolutions
 
 
 def stored_dtype(dtype: Any) -> str:
-    """Networks compute in float32, so wider floats would only take up room."""
+    """float32 for any float, as networks compute in it. Other types stay as they are."""
     return "float32" if np.issubdtype(dtype, np.floating) else np.dtype(dtype).name
 
 
 def laid_out(images: Array, shape: tuple[int, ...]) -> Array:
-    """With the channels where `shape` has them: SB3 moves them first. Other arrays pass."""
+    """`images` with their channels where `shape` has them, since SB3 moves them to the front.
+
+    Arrays that are not images are returned as they are.
+    """
     if len(shape) != 3 or images.shape[-3:] == shape:
         return images
-    first = np.moveaxis(images, -1, -3)
-    return first if first.shape[-3:] == shape else np.moveaxis(images, -3, -1)
+    channels_first = np.moveaxis(images, -1, -3)
+    if channels_first.shape[-3:] == shape:
+        return channels_first
+    return np.moveaxis(images, -3, -1)
 
 
 class Part(Schema):
@@ -38,7 +43,7 @@ class Part(Schema):
     key: str | None = None
     shape: tuple[int, ...]
     dtype: str = "float32"
-    categories: tuple[int, ...] = ()  # of each entry, when it is discrete
+    categories: tuple[int, ...] = ()  # how many values each entry can take, if it is discrete
     image: bool = False
 
     @classmethod
@@ -61,7 +66,12 @@ class Part(Schema):
 
     @property
     def size(self) -> int:
-        return IMAGE_FEATURES if self.image else sum(self.categories) or math.prod(self.shape)
+        """The number of features that it gives."""
+        if self.image:
+            return IMAGE_FEATURES
+        if self.categories:
+            return sum(self.categories)
+        return math.prod(self.shape)
 
     @property
     def channels_first(self) -> bool:
@@ -79,7 +89,11 @@ class Part(Schema):
 
 
 class Spaces(Schema):
-    """Methods with `xp` run on NumPy or torch, so an exported policy shares their arithmetic."""
+    """An observation space and an action space.
+
+    Where a method takes `xp`, that is `numpy` or `torch`, so that an exported policy does the same
+    arithmetic.
+    """
 
     parts: tuple[Part, ...]
     action_shape: tuple[int, ...] = ()
@@ -93,22 +107,27 @@ class Spaces(Schema):
         """From anything with Gymnasium's `observation_space` and `action_space`."""
         from gymnasium.spaces import Box, Dict, Discrete
 
-        seen, acted = owner.observation_space, owner.action_space
-        keyed = sorted(seen.items()) if isinstance(seen, Dict) else [(None, seen)]
-        parts = tuple(Part.of(space, key) for key, space in keyed)
-        if (size := sum(part.size for part in parts)) > MAX_FEATURES:
+        observations = owner.observation_space
+        if isinstance(observations, Dict):
+            parts = tuple(Part.of(space, key) for key, space in sorted(observations.items()))
+        else:
+            parts = (Part.of(observations),)
+        size = sum(part.size for part in parts)
+        if size > MAX_FEATURES:
             raise BlastError(f"observations have {size} features; the limit is {MAX_FEATURES}")
-        if isinstance(acted, Discrete) and acted.start == 0:
-            return cls(parts=parts, action_count=int(acted.n), frame_stack=frame_stack)
-        if not (isinstance(acted, Box) and acted.is_bounded() and np.all(acted.low < acted.high)):
-            raise BlastError(f"actions must be a bounded Box or Discrete from 0, not {acted}")
-        return cls(
-            parts=parts,
-            action_shape=acted.shape,
-            action_low=acted.low.astype("f4").ravel().tolist(),
-            action_high=acted.high.astype("f4").ravel().tolist(),
-            frame_stack=frame_stack,
-        )
+
+        actions = owner.action_space
+        if isinstance(actions, Discrete) and actions.start == 0:
+            return cls(parts=parts, action_count=int(actions.n), frame_stack=frame_stack)
+        if isinstance(actions, Box) and actions.is_bounded() and np.all(actions.low < actions.high):
+            return cls(
+                parts=parts,
+                action_shape=actions.shape,
+                action_low=tuple(actions.low.astype(np.float32).ravel().tolist()),
+                action_high=tuple(actions.high.astype(np.float32).ravel().tolist()),
+                frame_stack=frame_stack,
+            )
+        raise BlastError(f"actions must be a bounded Box or Discrete from 0, not {actions}")
 
     def __str__(self) -> str:
         bounds = f"actions from {list(self.action_low)} to {list(self.action_high)}"
@@ -117,6 +136,7 @@ class Spaces(Schema):
         return f"observations {', '.join(map(str, self.parts))}{stack} and {actions}"
 
     def require(self, other: "Spaces", what: str) -> None:
+        """Raise unless `other` matches. `what` names its owner in the message."""
         if str(other) != str(self):
             raise BlastError(f"mismatched spaces: {what} has {other}, and should have {self}")
 
@@ -126,6 +146,7 @@ class Spaces(Schema):
 
     @property
     def keyed(self) -> bool:
+        """Whether observations are dictionaries."""
         return self.parts[0].key is not None
 
     @cached_property
@@ -133,17 +154,23 @@ class Spaces(Schema):
         return any(part.image for part in self.parts)
 
     def _with_images(self, change: Callable[[Part], Part]) -> "Spaces":
-        return self.updated(parts=tuple(change(p) if p.image else p for p in self.parts))
+        parts = tuple(change(part) if part.image else part for part in self.parts)
+        return self.updated(parts=parts)
 
     @cached_property
     def seen(self) -> "Spaces":
-        """With features in place of each image. Only these spaces have `features`."""
+        """These spaces after the convolutions, with a vector of features in place of each image."""
         return self._with_images(lambda part: Part(key=part.key, shape=(IMAGE_FEATURES,)))
 
     @property
     def in_sb3(self) -> "Spaces":
-        """As SB3's models have them, with each image's channels first."""
-        return self._with_images(lambda p: p.updated(shape=np.roll(p.upright_shape, 1).tolist()))
+        """These spaces as SB3's models have them, with each image's channels first."""
+
+        def channels_first(part: Part) -> Part:
+            height, width, channels = part.upright_shape
+            return part.updated(shape=(channels, height, width))
+
+        return self._with_images(channels_first)
 
     @property
     def feature_size(self) -> int:
@@ -151,6 +178,7 @@ class Spaces(Schema):
 
     @property
     def action_size(self) -> int:
+        """The width of an encoded action."""
         return self.action_count or len(self.action_low)
 
     @property
@@ -160,25 +188,33 @@ class Spaces(Schema):
     def first_array(self, observations: Any) -> Any:
         return observations[self.parts[0].key] if self.keyed else observations
 
-    def map_parts(self, function: Any, observations: Any) -> Any:
+    def map_parts(self, function: Callable[[Part, Any], Any], observations: Any) -> Any:
         """`function(part, array)` for each part, in the observations' own structure."""
         if self.keyed:
             return {part.key: function(part, observations[part.key]) for part in self.parts}
         return function(self.parts[0], observations)
 
     def features(self, observations: Any, xp: Any = np) -> Any:
-        """A batch of observations as (N, feature_size) float32, discrete entries one-hot."""
+        """A batch of observations as (N, feature_size) float32, with discrete entries one-hot.
+
+        Images have no features here: pass them through the convolutions, and use `seen`.
+        """
+        one = xp.ones(1, dtype=xp.float32)  # multiplying by it casts in both NumPy and torch
         blocks = []
         for part in self.parts:
             array = observations if part.key is None else observations[part.key]
             flat = array.reshape(-1, math.prod(part.shape))
-            one_hots = [flat[:, i : i + 1] == xp.arange(n) for i, n in enumerate(part.categories)]
-            blocks += [block * xp.ones(1, dtype=xp.float32) for block in one_hots or [flat]]
+            if part.categories:
+                for entry, count in enumerate(part.categories):
+                    one_hot = flat[:, entry : entry + 1] == xp.arange(count)
+                    blocks.append(one_hot * one)
+            else:
+                blocks.append(flat * one)
         joined = xp.concatenate(blocks, axis=1)
         return joined.astype(np.float32, copy=False) if xp is np else joined
 
     @cached_property
-    def _centre_and_reach(self) -> tuple[list[float], list[float]]:
+    def _centre_and_half_range(self) -> tuple[list[float], list[float]]:
         low, high = np.array(self.action_low), np.array(self.action_high)
         return ((high + low) / 2).tolist(), ((high - low) / 2).tolist()
 
@@ -186,16 +222,20 @@ class Spaces(Schema):
         """A batch of actions as networks take them: (N, action_size), one-hot or in [-1, 1]."""
         if self.discrete:
             return np.asarray(actions.reshape(-1, 1) == np.arange(self.action_count), np.float32)
-        centre, reach = self._centre_and_reach
-        return np.asarray((actions.reshape(-1, self.action_size) - centre) / reach, np.float32)
+        centre, half_range = self._centre_and_half_range
+        return np.asarray((actions.reshape(-1, self.action_size) - centre) / half_range, np.float32)
 
     def decode_actions(self, encoded: Any, xp: Any = np) -> Any:
+        """The inverse of `encode_actions`: (N, *action_shape), in the environment's units."""
         if self.discrete:
             return encoded.argmax(1)
-        centre, reach = (xp.asarray(v, dtype=xp.float32) for v in self._centre_and_reach)
-        return (centre + reach * encoded).reshape(-1, *self.action_shape)
+        centre, half_range = self._centre_and_half_range
+        centre = xp.asarray(centre, dtype=xp.float32)
+        half_range = xp.asarray(half_range, dtype=xp.float32)
+        return (centre + half_range * encoded).reshape(-1, *self.action_shape)
 
     def random_actions(self, count: int, rng: np.random.Generator) -> Array:
+        """(count, *action_shape) uniformly random actions."""
         if self.discrete:
             return rng.integers(self.action_count, size=count)
         actions = rng.uniform(self.action_low, self.action_high, (count, self.action_size))

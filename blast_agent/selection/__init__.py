@@ -1,1 +1,1 @@
-"""Heuristics, weighting and pruners: pure functions of arrays."""
+"""Choosing the rows to keep: heuristics score them, λ weighs the scores, and a pruner picks."""

@@ -18,10 +18,11 @@ _ROWS_PER_PASS = 1024  # small enough for a layer's activations to stay in cache
 
 @dataclass(frozen=True)
 class Critic:
-    """`network` maps inputs, joined to a continuous action if there is one, to values.
+    """A Q-network, and the function that turns a batch of observations into its `inputs`.
 
-    Its output is (N, outputs) for continuous actions and (N, [outputs,] actions) for discrete
-    ones; several outputs are quantiles, whose mean is the value.
+    With continuous actions `network` takes the inputs joined to an encoded action, and gives
+    (N, outputs). With discrete ones it takes the inputs alone, and gives (N, actions) or
+    (N, outputs, actions). Several outputs are quantiles, whose mean is the value.
     """
 
     network: "nn.Module"
@@ -30,30 +31,46 @@ class Critic:
 
 @dataclass(frozen=True)
 class Agent:
-    """Takes and returns observations and actions in the environment's own units."""
+    """A task's local policy and Q-function, as a heuristic is given them.
+
+    Observations and actions are in the environment's own units. A batch of observations is an
+    (N, ...) array, or a dictionary of such arrays.
+    """
 
     spaces: Spaces
-    actor: Callable[[Observations, bool], Array]
+    actor: Callable[[Observations, bool], Array]  # takes observations and `deterministic`
     critic: Critic | None = None
     visited: Observations | None = None  # a sample of the states that its own episodes reach
     embed: Callable[[Observations], Any] | None = None  # its network's features, for images
 
     def features(self, observations: Observations) -> Array:
-        """(N, D) coordinates in which distances mean something, as they do not among pixels."""
+        """Coordinates in which to measure the distance between states.
+
+        They are the flattened observations, with discrete entries one-hot. For images they are the
+        features of the agent's own network, since distances between pixels mean little.
+
+        :param observations: A batch of N observations.
+        :return: An (N, D) array.
+        """
         import torch
 
         if not self.spaces.has_images:
             return np.asarray(self.spaces.features(observations))
         assert self.embed is not None
-        starts = range(0, length(observations), _ROWS_PER_PASS)
+        passes = []
         with torch.inference_mode():
-            passes = [
-                self.embed(rows_of(observations, slice(s, s + _ROWS_PER_PASS))) for s in starts
-            ]
+            for start in range(0, length(observations), _ROWS_PER_PASS):
+                rows = slice(start, start + _ROWS_PER_PASS)
+                passes.append(self.embed(rows_of(observations, rows)))
         return torch.cat(passes).cpu().numpy()
 
     def act(self, observations: Observations, deterministic: bool = True) -> Array:
-        """(N, ...) actions for a batch of observations."""
+        """The local policy's actions.
+
+        :param observations: A batch of N observations.
+        :param deterministic: Whether to take the policy's best action, rather than sample one.
+        :return: An (N, *action_shape) array, which is (N,) for discrete actions.
+        """
         # Results go straight into one array: small pieces kept between passes fragment the heap.
         actions = np.empty(
             (length(observations), *self.spaces.action_shape), self.spaces.action_dtype
@@ -64,10 +81,16 @@ class Agent:
         return actions
 
     def predict(self, observations: Observations, state: Any = None) -> tuple[Array, None]:
+        """`act`, in the form that evaluation expects of a policy. It keeps no state."""
         return self.act(observations), None
 
     def q_values(self, observations: Observations, actions: Array) -> Array:
-        """(N, K) values of the K `actions` (N, K, ...) in each of N states."""
+        """The critic's values of K actions in each of N states.
+
+        :param observations: A batch of N observations.
+        :param actions: An (N, K, *action_shape) array, which is (N, K) for discrete actions.
+        :return: An (N, K) array.
+        """
         import torch
 
         per_pass = max(1, _ROWS_PER_PASS // actions.shape[1])
@@ -75,16 +98,16 @@ class Agent:
         with torch.inference_mode():
             for start in range(0, len(actions), per_pass):
                 rows = slice(start, start + per_pass)
-                values[rows] = (
-                    self._values(rows_of(observations, rows), actions[rows]).cpu().numpy()
-                )
+                batch_values = self._values(rows_of(observations, rows), actions[rows])
+                values[rows] = batch_values.cpu().numpy()
         return values
 
     def _values(self, observations: Observations, actions: Array) -> Any:
         import torch
 
         assert self.critic is not None
-        network, inputs = self.critic.network, self.critic.inputs(observations)
+        network = self.critic.network
+        inputs = self.critic.inputs(observations)
         device = next(network.parameters()).device
         count, choices = actions.shape[:2]
         if self.spaces.discrete:

@@ -9,13 +9,18 @@ from blast_agent.selection.agent import Agent
 
 Heuristic = Callable[[Transitions, Agent, np.random.Generator], Array]
 
-FATALITY_SAMPLES = 8
-PERTURBATION_SAMPLES = 2
-PRUNED_WEIGHTS = 0.3
-COVERAGE_LANDMARKS = 8192
-COVERAGE_NEIGHBOURS = 16
-COVERAGE_DIMENSIONS = 8
-CLOSENESS_NEIGHBOURS = 200
+FATALITY_SAMPLES = 8  # random continuous actions, beside the local policy's own
+PERTURBATION_SAMPLES = 2  # the same, for quantization and weight pruning
+PRUNED_WEIGHTS = 0.3  # the share of each weight matrix that is zeroed
+
+COVERAGE_LANDMARKS = 8192  # the most states that neighbours are counted among
+COVERAGE_NEIGHBOURS = 16  # how many the radius typically holds
+COVERAGE_DIMENSIONS = 8  # principal components
+_RADIUS_SAMPLES = 1024  # landmarks whose neighbours set the radius
+
+CLOSENESS_NEIGHBOURS = 200  # the rows that each visited state votes for
+_VOTE_EXPONENT = -1.5  # the k-th nearest row gets k to this power
+_DISTANCES_PER_PASS = 2**22  # bounds the memory in use
 
 
 def candidate_actions(
@@ -69,13 +74,17 @@ def weight_pruning(rows: Transitions, agent: Agent, rng: np.random.Generator) ->
 
 
 def neighbour_counts(points: Array, landmarks: Array, radius: float | None = None) -> Array:
-    """Landmarks within `radius` of each point; by default a radius that typically holds 16."""
+    """(N,) the number of (M, D) `landmarks` within `radius` of each of (N, D) `points`.
+
+    The default radius is the median distance from a landmark to its 16th nearest.
+    """
     from scipy.spatial import KDTree
 
     index = KDTree(landmarks)
     if radius is None:
         rank = min(COVERAGE_NEIGHBOURS, len(landmarks) // 2 + 1)
-        radius = float(np.median(index.query(landmarks[:1024], k=[rank])[0]))
+        distances, _ = index.query(landmarks[:_RADIUS_SAMPLES], k=[rank])
+        radius = float(np.median(distances))
     return np.asarray(index.query_ball_point(points, radius, return_length=True))
 
 
@@ -86,8 +95,8 @@ def coverage(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array
     on the leading principal components, beyond which a k-d tree is no better than brute force.
     """
     states = agent.features(rows.observations)
-    spread = states.std(axis=0)
-    states = (states - states.mean(axis=0)) / np.where(spread > 0, spread, 1)
+    deviation = states.std(axis=0)
+    states = (states - states.mean(axis=0)) / np.where(deviation > 0, deviation, 1)
     sample = rng.permutation(len(states))[:COVERAGE_LANDMARKS]
     if states.shape[1] > COVERAGE_DIMENSIONS:
         axes = np.linalg.eigh(states[sample].T @ states[sample]).eigenvectors
@@ -95,8 +104,16 @@ def coverage(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array
     return -neighbour_counts(states, states[sample])
 
 
+def _distinct_rows(states: Array) -> Array:
+    """Sorted indices of the first occurrence of each row of (N, D) `states`."""
+    # With each row as one string of bytes, this is much faster than `np.unique(axis=0)`.
+    as_bytes = np.ascontiguousarray(states).view(f"V{states[0].nbytes}")
+    _, first_indices = np.unique(as_bytes, return_index=True)
+    return np.sort(first_indices)
+
+
 def closeness(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Array:
-    """How much of the local policy's own state distribution a row stands in for.
+    """How close a row lies to the states that the local policy itself visits.
 
     Each visited state votes for its nearest rows, with weights that fall by rank. Counting ranks
     rather than distances gives a say to states that the buffer hardly holds. A row that repeats
@@ -105,27 +122,39 @@ def closeness(rows: Transitions, agent: Agent, rng: np.random.Generator) -> Arra
     import torch
 
     assert agent.visited is not None
-    visited, states = map(agent.features, (agent.visited, rows.observations))
-    whole_rows = np.ascontiguousarray(states).view(f"V{states[0].nbytes}")
-    distinct = np.sort(np.unique(whole_rows, return_index=True)[1])
+    visited = agent.features(agent.visited)
+    states = agent.features(rows.observations)
+    distinct = _distinct_rows(states)
     states = states[distinct]
-    spread = visited.std(0) + 1e-3 * states.std(0)
-    centre, scale = visited.mean(0), np.where(spread > 0, spread, 1)
-    voters, points = (torch.from_numpy((x - centre) / scale) for x in (visited, states))
+
+    # The second term gives a scale to features that the local policy holds constant.
+    deviation = visited.std(0) + 1e-3 * states.std(0)
+    centre = visited.mean(0)
+    scale = np.where(deviation > 0, deviation, 1)
+    voters = torch.from_numpy((visited - centre) / scale)
+    points = torch.from_numpy((states - centre) / scale)
+
     neighbours = min(CLOSENESS_NEIGHBOURS, len(points))
-    weights = np.arange(1, neighbours + 1) ** -1.5
-    votes, nearest = np.zeros(len(points)), torch.full((len(points),), torch.inf)
-    for some in torch.split(voters, max(2**22 // len(points), 1)):
-        distances = torch.cdist(some, points)
-        chosen = distances.topk(neighbours, largest=False).indices.numpy()
-        np.add.at(votes, chosen.ravel(), np.tile(weights, len(some)))
-        nearest = torch.minimum(nearest, distances.amin(0))
-    scores = np.full(len(rows), -2 * float(nearest.max()) - 1)
-    scores[distinct] = np.where(votes > 0, votes, -nearest.numpy())
+    votes_by_rank = np.arange(1, neighbours + 1) ** _VOTE_EXPONENT
+    votes = np.zeros(len(points))
+    distance_to_voter = torch.full((len(points),), torch.inf)  # to the nearest one
+    for batch in torch.split(voters, max(_DISTANCES_PER_PASS // len(points), 1)):
+        distances = torch.cdist(batch, points)
+        nearest = distances.topk(neighbours, largest=False).indices.numpy()
+        np.add.at(votes, nearest.ravel(), np.tile(votes_by_rank, len(batch)))
+        distance_to_voter = torch.minimum(distance_to_voter, distances.amin(0))
+
+    # Rows with votes come first, then the others by distance, then repeated states.
+    repeat_score = -2 * float(distance_to_voter.max()) - 1
+    scores = np.full(len(rows), repeat_score)
+    scores[distinct] = np.where(votes > 0, votes, -distance_to_voter.numpy())
     return scores
 
 
 HEURISTICS: dict[str, Heuristic] = {
-    function.__name__: function
-    for function in (fatality, quantization, weight_pruning, coverage, closeness)
+    "fatality": fatality,
+    "quantization": quantization,
+    "weight_pruning": weight_pruning,
+    "coverage": coverage,
+    "closeness": closeness,
 }

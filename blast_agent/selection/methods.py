@@ -17,6 +17,7 @@ Function = Callable[..., Any]
 def _find(
     kind: str, choice: str | Function, built_in: Mapping[str, Function]
 ) -> tuple[str, Function]:
+    """The name and function of a heuristic or pruner. `kind` says which, for messages."""
     if isinstance(choice, str) and ":" not in choice:
         name = choice.strip().lower()
         if name not in built_in:
@@ -26,7 +27,7 @@ def _find(
     if not callable(function):
         raise BlastError(f"a {kind} is a name or a function, not {choice!r}")
     name = getattr(function, "__name__", type(function).__name__)
-    if built_in.get(name, function) is not function:
+    if name in built_in and built_in[name] is not function:
         raise BlastError(f"rename your {kind}: {name!r} is built in")
     return name, function
 
@@ -37,15 +38,21 @@ def find_pruner(choice: str | Pruner) -> tuple[str, Pruner]:
 
 @dataclass(frozen=True)
 class Methods:
+    """The functions that the settings' `heuristics` and `pruner` name."""
+
     heuristics: dict[str, Heuristic]
     pruner_name: str
     pruner: Pruner
 
 
 def resolve(options: Mapping[str, Any]) -> tuple[Settings, Methods]:
-    """Check a caller's options. A folder stores only the names of functions, and never runs one."""
+    """Check a caller's options, and split them into settings and functions.
+
+    The settings hold only the functions' names, so reading a folder never runs code.
+    """
     plain = given(dict(options))
-    heuristics, pruner = plain.pop("heuristics", None), plain.pop("pruner", None)
+    heuristics = plain.pop("heuristics", None)
+    pruner = plain.pop("pruner", None)
     settings = Settings().updated(**plain)
     if heuristics is None:
         heuristics = PAPER_HEURISTICS if settings.recipe == "paper" else HEURISTIC_NAMES
@@ -54,8 +61,9 @@ def resolve(options: Mapping[str, Any]) -> tuple[Settings, Methods]:
     found = dict(_find("heuristic", choice, HEURISTICS) for choice in heuristics)
     if len(found) != len(heuristics) or not found:
         raise BlastError("heuristics: give at least one, each with a name of its own")
-    name, function = find_pruner(pruner or settings.training.pruner)
-    return settings.updated(heuristics=tuple(found), pruner=name), Methods(found, name, function)
+    pruner_name, pruner_function = find_pruner(pruner or settings.training.pruner)
+    settings = settings.updated(heuristics=tuple(found), pruner=pruner_name)
+    return settings, Methods(found, pruner_name, pruner_function)
 
 
 BUILT_IN = Methods(HEURISTICS, "tilted", PRUNERS["tilted"])

@@ -1,4 +1,4 @@
-"""Probes: what the local policy does in states around a row's own.
+"""Probes: states near a row's own, for which the row keeps the local policy's action.
 
 Only the actions are stored, a byte for each number. The states follow from the row's observation
 and the task's `spread`, so the arithmetic of `probed_states` is part of the run folder's format.
@@ -13,16 +13,17 @@ from blast_agent.data.spaces import Part, Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, length
 from blast_agent.selection.agent import Agent
 
-REACH = 0.25  # of a typical displacement, in standard deviations of the task's observations
-_LEVELS = 127
-_DIRECTIONS = 4093
+_NOISE_SCALE = 0.25  # a typical displacement, in standard deviations of the task's observations
+_BYTE_SCALE = 127  # an encoded action in [-1, 1] times this fits in an int8
+_DISPLACEMENT_COUNT = 4093
 
 
 @cache
 def _displacements(size: int) -> Array:
+    """A fixed (4093, size) table of Gaussian noise, each row scaled by a number from 0 to 2."""
     rng = np.random.RandomState(0)  # NumPy promises that this generator will never change
-    lengths = rng.uniform(0, 2, (_DIRECTIONS, 1))
-    return np.asarray(lengths * rng.standard_normal((_DIRECTIONS, size)), np.float32)
+    lengths = rng.uniform(0, 2, (_DISPLACEMENT_COUNT, 1))
+    return np.asarray(lengths * rng.standard_normal((_DISPLACEMENT_COUNT, size)), np.float32)
 
 
 def _continuous(part: Part) -> bool:
@@ -33,8 +34,10 @@ def spread_of(rows: Transitions, spaces: Spaces) -> tuple[float, ...]:
     """How far probes move each feature. Integer ones stay as they are; images get no probes."""
     if spaces.has_images:
         return ()
-    movable = np.repeat([*map(_continuous, spaces.parts)], [part.size for part in spaces.parts])
-    return tuple((REACH * movable * spaces.features(rows.observations).std(0)).tolist())
+    continuous = [_continuous(part) for part in spaces.parts]
+    movable = np.repeat(continuous, [part.size for part in spaces.parts])
+    deviations = spaces.features(rows.observations).std(0)
+    return tuple((np.where(movable, _NOISE_SCALE, 0.0) * deviations).tolist())
 
 
 def probed_states(
@@ -44,42 +47,56 @@ def probed_states(
     if not count:
         return
     features = np.ascontiguousarray(spaces.features(observations))
-    first = features.view(np.uint32).sum(1, dtype=np.int64)  # so that rows differ in their probes
+    # A hash of each row's bits picks its place in the table, so that rows differ in their probes.
+    offsets = features.view(np.uint32).sum(1, dtype=np.int64)
+    table = _displacements(spaces.feature_size)
+    scale = np.array(spread, np.float32)
     for number in range(count):
-        unit = _displacements(spaces.feature_size)[(first + number) % _DIRECTIONS]
-        yield features + unit * np.array(spread, np.float32)
+        yield features + table[(offsets + number) % _DISPLACEMENT_COUNT] * scale
+
+
+def _as_observations(features: Array, originals: Observations, spaces: Spaces) -> Observations:
+    """`originals`, with their continuous parts taken from (N, feature_size) `features`."""
+    columns = {}
+    start = 0
+    for part in spaces.parts:
+        columns[part.key] = features[:, start : start + part.size]
+        start += part.size
+
+    def moved(part: Part, original: Array) -> Array:
+        return columns[part.key].reshape(original.shape) if _continuous(part) else original
+
+    observations: Observations = spaces.map_parts(moved, originals)
+    return observations
 
 
 def probed_observations(
     observations: Observations, spaces: Spaces, spread: Sequence[float], count: int
 ) -> Iterator[Observations]:
     """`probed_states` in the observations' own structure."""
-    ends = dict(zip(spaces.parts, np.cumsum([part.size for part in spaces.parts]), strict=True))
     for features in probed_states(observations, spaces, spread, count):
-
-        def moved(part: Part, own: Array, features: Array = features) -> Array:
-            columns = features[:, ends[part] - part.size : ends[part]]
-            return columns.reshape(own.shape) if _continuous(part) else own
-
-        yield spaces.map_parts(moved, observations)
+        yield _as_observations(features, observations, spaces)
 
 
 def probe(agent: Agent, observations: Observations, spread: Sequence[float], count: int) -> Array:
-    """(N, count, action_size) encoded actions, as bytes."""
+    """(N, count, action_size) int8: the agent's encoded actions in each row's probes."""
     spaces = agent.spaces
     actions = np.empty((length(observations), count, spaces.action_size), np.int8)
     for i, moved in enumerate(probed_observations(observations, spaces, spread, count)):
-        actions[:, i] = (spaces.encode_actions(agent.act(moved)) * _LEVELS).round()
+        actions[:, i] = (spaces.encode_actions(agent.act(moved)) * _BYTE_SCALE).round()
     return actions
 
 
 def labelled_states(
     rows: Transitions, spaces: Spaces, spread: Sequence[float]
 ) -> tuple[Array, Array]:
-    """Features and the local policy's encoded actions: of the N rows, then of each N probes."""
+    """States (M, feature_size) and the local policy's encoded actions (M, action_size) in them.
+
+    The N rows come first, then each row's first probe, and so on: M is N × (1 + probes).
+    """
     count = rows.probe_actions.shape[1]
     probed = probed_states(rows.observations, spaces, spread, count)
-    labels = (rows.probe_actions[:, i] / np.float32(_LEVELS) for i in range(count))
+    labels = (rows.probe_actions[:, i] / np.float32(_BYTE_SCALE) for i in range(count))
     return (
         np.vstack([spaces.features(rows.observations), *probed]),
         np.vstack([spaces.encode_actions(rows.local_actions), *labels]),

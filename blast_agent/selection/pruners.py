@@ -25,6 +25,7 @@ def tilted(scores: Array, keep: int, rng: np.random.Generator) -> Array:
 
 
 def uniform(scores: Array, keep: int, rng: np.random.Generator) -> Array:
+    """A uniform sample: the one that `tilted` draws at a tilt of 0."""
     return tilted(np.zeros(len(scores)), keep, rng)
 
 
@@ -53,24 +54,42 @@ def select(
 ) -> Array:
     """Sorted indices of the `keep` rows that `pruner` keeps under λ.
 
-    The rows of a group stay or go together, by their mean scores; only the last may be cut short.
+    `scores` has an (N,) array for each heuristic. `groups` (N,) numbers each row's window. The
+    rows of a group stay or go together, by their mean scores; only the last may be cut short.
     """
     if groups is not None:
-        sizes = np.bincount(groups)
-        means = {name: np.bincount(groups, score) / sizes for name, score in scores.items()}
-        chosen, kept = np.zeros(0, int), np.zeros(0, int)
-        while len(kept) < keep:  # the ends of episodes make some groups small
-            count = len(chosen) + math.ceil((keep - len(kept)) / sizes.max())
-            chosen = select(means, weights, pruner, count, deepcopy(rng))
-            kept = np.flatnonzero(np.isin(groups, chosen))
-        return kept[:keep]
+        return _select_groups(scores, weights, pruner, keep, rng, groups)
+
     # Ranks have no plateaus for the gradient pruner to find.
-    combined = weights.combine(scores, min_max if pruner is gradient else ranks)
+    normalise = min_max if pruner is gradient else ranks
+    combined = weights.combine(scores, normalise)
     tilt = weights.tilt_over(list(scores)) if pruner is tilted else 1
     with explained("the pruner failed"):
         chosen = np.asarray(pruner(combined * tilt, keep, rng))
+
     kept = np.unique(chosen)
-    valid = chosen.dtype.kind in "iu" and chosen.shape == kept.shape == (keep,)
-    if not valid or kept[0] < 0 or kept[-1] >= len(combined):
+    distinct_integers = chosen.dtype.kind in "iu" and chosen.shape == kept.shape == (keep,)
+    if not distinct_integers or kept[0] < 0 or kept[-1] >= len(combined):
         raise BlastError(f"a pruner must return {keep} distinct indices below {len(combined)}")
     return kept
+
+
+def _select_groups(
+    scores: Mapping[str, Array],
+    weights: Weights,
+    pruner: Pruner,
+    keep: int,
+    rng: np.random.Generator,
+    groups: Array,
+) -> Array:
+    sizes = np.bincount(groups)
+    means = {name: np.bincount(groups, score) / sizes for name, score in scores.items()}
+    group_count = 0
+    kept = np.zeros(0, int)
+    # Groups at the ends of episodes are short, so more may be needed than at first seems.
+    while len(kept) < keep:
+        group_count += math.ceil((keep - len(kept)) / sizes.max())
+        # A copy of the generator, so that every attempt has the same random draws.
+        chosen = select(means, weights, pruner, group_count, deepcopy(rng))
+        kept = np.flatnonzero(np.isin(groups, chosen))
+    return kept[:keep]
