@@ -1,7 +1,8 @@
 """GP-UCB over λ (the paper's Algorithm 2), as pure functions of the trials so far.
 
-The search runs on the logarithm of each heuristic's pull, tilt × λ. That is a box; its origin is
-uniform sampling; and weights that select nearly the same rows lie close together in it.
+The search runs on points with a coordinate for each heuristic: log(1 + pull), scaled to [0, 1],
+where the pull is tilt × share of λ. The origin is uniform sampling, and weights that select nearly
+the same rows lie close together. The incumbent is the λ in force.
 """
 
 import warnings
@@ -20,85 +21,116 @@ MAX_TILT = 100.0
 PRIOR_DEVIATION = 2.0  # wide enough for one heuristic to dominate in a fair share of draws
 KAPPA = 1.96  # the paper's √β_t
 CONFIDENCE = 0.9  # that a winner is better than the incumbent, and not only luckier
-OPENING_PULL = 15.0
+OPENING_PULL = 15.0  # of a heuristic that is tried alone
+
 _TRIALS_FITTED = 300  # the latest; fitting is cubic in their number
-_CANDIDATES = 500
+_PULL_LENGTH_SCALE = 0.7  # where the kernel's fit starts
+_FLAG_LENGTH_SCALE = 2.0
+_LENGTH_SCALE_BOUNDS = (0.3, 5)
+_AMPLITUDE_BOUNDS = (0.1, 10)
+_JITTER = 1e-4  # added to the kernel's diagonal
+
+_CANDIDATES = 500  # from the prior, and as many again near the best points tried
+_BEST_POINTS = 5
+_NEARBY_DEVIATION = 0.15
+_SHORT_OPENING = 2  # the incumbent and uniform sampling
 
 
-def to_point(weights: Weights, names: Sequence[str]) -> Array:
-    """`weights` are spelled out: a heuristic that they do not name has no pull."""
-    pulls = weights.tilt * np.array([weights.shares.get(name, 0) for name in names])
+def _to_coordinates(pulls: Array) -> Array:
     return np.asarray(np.log1p(pulls) / np.log1p(MAX_TILT))
 
 
+def _to_pulls(coordinates: Array) -> Array:
+    return np.asarray(np.expm1(coordinates * np.log1p(MAX_TILT)))
+
+
+def to_point(weights: Weights, names: Sequence[str]) -> Array:
+    """The (len(names),) point of `weights`. A heuristic without a share in them has no pull."""
+    shares = np.array([weights.shares.get(name, 0) for name in names])
+    return _to_coordinates(weights.tilt * shares)
+
+
 def to_weights(point: Array, names: Sequence[str]) -> Weights:
-    pulls = np.expm1(point * np.log1p(MAX_TILT))
+    """The inverse of `to_point`."""
+    pulls = _to_pulls(point)
     shares = dict(zip(names, pulls.tolist(), strict=True))
     return Weights(shares=shares, tilt=float(pulls.sum())).spelled_out(names)
 
 
 def prior_points(count: int, size: int, rng: np.random.Generator) -> Array:
-    """Gaussian draws mapped onto the simplex by a softmax, with a log-uniform tilt."""
+    """(count, size) points. λ is a softmax of Gaussian draws, and 1 + tilt is log-uniform."""
     shares = np.exp(rng.normal(0, PRIOR_DEVIATION, (count, size)))
-    tilts = np.expm1(rng.random((count, 1)) * np.log1p(MAX_TILT))
-    return np.asarray(np.log1p(tilts * shares / shares.sum(1, keepdims=True)) / np.log1p(MAX_TILT))
+    tilts = _to_pulls(rng.random((count, 1)))
+    return _to_coordinates(tilts * shares / shares.sum(1, keepdims=True))
 
 
 @dataclass(frozen=True)
 class TrialHistory:
-    names: Sequence[str]
+    """The trials that a search learns from."""
+
+    names: Sequence[str]  # of the heuristics
     current: Sequence[TrialRecord]  # on these rows, with this recipe
-    earlier: Sequence[TrialRecord] = ()
+    earlier: Sequence[TrialRecord] = ()  # on other rows, or with another recipe
+
+
+def _process_inputs(points: Array, *, screening: bool) -> Array:
+    """(N, heuristics + 2): the points with the two flags of a trial on the current rows."""
+    flags = np.full((len(points), 2), [screening, False], dtype=float)
+    return np.hstack([points, flags])
 
 
 class Surrogate:
-    """A Gaussian process of χ_T, with a fitted noise term.
+    """A Gaussian process of the loss χ_T, with a fitted noise term.
 
-    Two more inputs say whether a trial screened and whether it is of earlier rows, so their
-    length scales learn how far each kind can be trusted.
+    Beside the point, two flags say whether a trial screened and whether it is an earlier one. Their
+    fitted length scales decide how far each kind of trial is trusted.
     """
 
-    def __init__(self, evidence: TrialHistory):
+    def __init__(self, history: TrialHistory):
         from skopt.learning import GaussianProcessRegressor
         from skopt.learning.gaussian_process.kernels import ConstantKernel, Matern
 
-        trials = [(t, True) for t in evidence.earlier] + [(t, False) for t in evidence.current]
+        trials = [(trial, True) for trial in history.earlier]
+        trials += [(trial, False) for trial in history.current]
         trials = trials[-_TRIALS_FITTED:]
-        inputs = np.array(
-            [[*to_point(t.weights, evidence.names), t.screening, old] for t, old in trials]
-        )
+        self.tried = np.array([to_point(trial.weights, history.names) for trial, _ in trials])
+        flags = np.array([[trial.screening, earlier] for trial, earlier in trials], dtype=float)
         losses = np.array([trial.loss for trial, _ in trials])
-        self.tried = inputs[:, :-2]
-        self._mean, self._scale = losses.mean(), losses.std() or 1.0
-        scales = Matern([0.7] * len(evidence.names) + [2, 2], (0.3, 5), nu=2.5)
-        self._process = GaussianProcessRegressor(
-            ConstantKernel(1, (0.1, 10)) * scales, noise="gaussian", alpha=1e-4
-        )
-        with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down
-            self._process.fit(inputs, (losses - self._mean) / self._scale)
+        self._mean = losses.mean()
+        self._scale = losses.std() or 1.0
 
-    def _inputs(self, points: Array, screening: bool) -> Array:
-        return np.hstack([points, np.full((len(points), 2), [screening, False])])
+        length_scales = [_PULL_LENGTH_SCALE] * len(history.names) + [_FLAG_LENGTH_SCALE] * 2
+        matern = Matern(length_scales, _LENGTH_SCALE_BOUNDS, nu=2.5)
+        kernel = ConstantKernel(1, _AMPLITUDE_BOUNDS) * matern
+        self._process = GaussianProcessRegressor(kernel, noise="gaussian", alpha=_JITTER)
+        with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down
+            self._process.fit(np.hstack([self.tried, flags]), (losses - self._mean) / self._scale)
 
     def loss(self, points: Array) -> Array:
-        """The posterior mean, for the real learner on the current rows."""
-        predicted = self._process.predict(self._inputs(points, screening=False))
+        """(N,) the posterior mean at each of N points, for full training on the current rows."""
+        predicted = self._process.predict(_process_inputs(points, screening=False))
         return np.asarray(self._mean + self._scale * predicted)
 
     def chance_better(self, point: Array, other: Array) -> float:
-        inputs = self._inputs(np.stack([point, other]), screening=False)
+        """The posterior probability that `point` has a lower loss than `other`."""
+        inputs = _process_inputs(np.stack([point, other]), screening=False)
         mean, covariance = self._process.predict(inputs, return_cov=True)
         variance = covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1]
         return NormalDist(sigma=max(variance, 1e-12) ** 0.5).cdf(mean[1] - mean[0])
 
     def most_promising(self, points: Array, count: int) -> list[int]:
-        """By lower bound. Each choice narrows the bounds around it (Desautels et al., 2014)."""
-        mean, covariance = self._process.predict(self._inputs(points, True), return_cov=True)
+        """Indices of `count` points to screen, chosen by the lowest confidence bound on the loss.
+
+        Each choice narrows the bounds around it, as its trial will (Desautels et al., 2014).
+        """
+        inputs = _process_inputs(points, screening=True)
+        mean, covariance = self._process.predict(inputs, return_cov=True)
         chosen = []
         for _ in range(count):
-            best = int(np.argmin(mean - KAPPA * np.sqrt(covariance.diagonal().clip(0))))
+            lower_bounds = mean - KAPPA * np.sqrt(covariance.diagonal().clip(0))
+            best = int(np.argmin(lower_bounds))
             column = covariance[best].copy()
-            covariance -= np.outer(column, column) / (column[best] + self._process.noise_ + 1e-4)
+            covariance -= np.outer(column, column) / (column[best] + self._process.noise_ + _JITTER)
             mean[best] = np.inf  # on the same seed it would give the same result
             chosen.append(best)
         return chosen
@@ -106,40 +138,70 @@ class Surrogate:
 
 def opening(names: Sequence[str], incumbent: Weights) -> list[Weights]:
     """The incumbent, uniform sampling and each heuristic alone, which the prior seldom draws."""
-    alone = np.eye(len(names)) * np.log1p(OPENING_PULL) / np.log1p(MAX_TILT)
-    others = [to_weights(point, names) for point in (np.zeros(len(names)), *alone)]
-    return [incumbent.spelled_out(names), *others[not incumbent.tilt :]]
+    weights = [incumbent.spelled_out(names)]
+    if incumbent.tilt != 0:  # or else the incumbent is uniform sampling already
+        weights.append(to_weights(np.zeros(len(names)), names))
+    for point in _to_coordinates(OPENING_PULL * np.eye(len(names))):
+        weights.append(to_weights(point, names))
+    return weights
 
 
-def propose(evidence: TrialHistory, incumbent: Weights, count: int, seed: int) -> list[Weights]:
-    """The opening, of which earlier rows' trials leave only the first two, then GP-UCB."""
-    names, done = evidence.names, len(evidence.current)
-    rng = generator(seed, "search", done, len(evidence.earlier))
-    fixed = opening(names, incumbent)
-    informed = done + len(evidence.earlier) >= len(fixed)
-    fixed = fixed[: 2 if len(evidence.earlier) >= len(fixed) else None][done : done + count]
-    points, count = prior_points(max(_CANDIDATES, count), len(names), rng), count - len(fixed)
-    chosen: Sequence[int] = range(count)
-    if count and informed:
-        surrogate = Surrogate(evidence)
-        leaders = surrogate.tried[np.argsort(surrogate.loss(surrogate.tried))[:5]]
-        near = rng.normal(rng.choice(leaders, _CANDIDATES), 0.15).clip(0, 1)
-        points = np.vstack([points, near])
-        chosen = surrogate.most_promising(points, count)
-    return fixed + [to_weights(points[i], names) for i in chosen]
+def propose(history: TrialHistory, incumbent: Weights, count: int, seed: int) -> list[Weights]:
+    """The next `count` weights to screen: what is left of the opening, then GP-UCB's choices.
+
+    Draws from the prior replace GP-UCB until there are as many trials as the opening has entries.
+    If the earlier trials alone are that many, only the opening's first two entries are tried.
+    """
+    names = history.names
+    current_count = len(history.current)
+    earlier_count = len(history.earlier)
+    rng = generator(seed, "search", current_count, earlier_count)
+
+    planned = opening(names, incumbent)
+    enough_to_fit = current_count + earlier_count >= len(planned)
+    if earlier_count >= len(planned):
+        planned = planned[:_SHORT_OPENING]
+    proposals = planned[current_count : current_count + count]
+    missing = count - len(proposals)
+
+    points = prior_points(max(_CANDIDATES, count), len(names), rng)
+    if missing and enough_to_fit:
+        surrogate = Surrogate(history)
+        by_loss = np.argsort(surrogate.loss(surrogate.tried))
+        centres = rng.choice(surrogate.tried[by_loss[:_BEST_POINTS]], _CANDIDATES)
+        nearby = rng.normal(centres, _NEARBY_DEVIATION).clip(0, 1)
+        points = np.vstack([points, nearby])
+        chosen = points[surrogate.most_promising(points, missing)]
+    else:
+        chosen = points[:missing]
+    return proposals + [to_weights(point, names) for point in chosen]
 
 
-def ranked(evidence: TrialHistory) -> list[Weights]:
-    """Each λ tried on these rows, by posterior mean loss: the best single trial is mostly luck."""
-    tried = list({repr(t.weights): t.weights for t in evidence.current}.values())
-    losses = Surrogate(evidence).loss(np.array([to_point(w, evidence.names) for w in tried]))
+def ranked(history: TrialHistory) -> list[Weights]:
+    """Each λ tried on these rows, best first.
+
+    The order is that of the posterior mean loss, because the best single trial is mostly luck.
+    """
+    distinct = {repr(trial.weights): trial.weights for trial in history.current}
+    tried = list(distinct.values())
+    points = np.array([to_point(weights, history.names) for weights in tried])
+    losses = Surrogate(history).loss(points)
     return [tried[i] for i in np.argsort(losses, kind="stable")]
 
 
-def winner(evidence: TrialHistory, contenders: Sequence[Weights], incumbent: Weights) -> Weights:
-    """The contender of lowest posterior mean loss that is likely to beat the incumbent."""
-    surrogate = Surrogate(evidence)
-    own, *points = (to_point(weights, evidence.names) for weights in (incumbent, *contenders))
-    likely = [i for i, p in enumerate(points) if surrogate.chance_better(p, own) >= CONFIDENCE]
-    best = min(likely, key=lambda i: surrogate.loss(points[i][None])[0], default=None)
-    return incumbent if best is None else contenders[best]
+def winner(history: TrialHistory, contenders: Sequence[Weights], incumbent: Weights) -> Weights:
+    """The contender of lowest posterior mean loss among those likely to beat the incumbent.
+
+    If none is likely to, the incumbent wins.
+    """
+    surrogate = Surrogate(history)
+    incumbent_point = to_point(incumbent, history.names)
+    best = incumbent
+    best_loss = np.inf
+    for contender in contenders:
+        point = to_point(contender, history.names)
+        if surrogate.chance_better(point, incumbent_point) >= CONFIDENCE:
+            loss = surrogate.loss(point[None])[0]
+            if loss < best_loss:
+                best, best_loss = contender, loss
+    return best
