@@ -31,23 +31,36 @@ GRAVITIES = {
 }
 
 
-def _gravity(value: Any) -> Any:
+def _parse_gravity(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a name or a number")
     text = str(value).strip().lower()
+    if text in GRAVITIES:
+        return GRAVITIES[text]
     try:
         # Simulators write downward gravity as negative, and so do their users.
-        return GRAVITIES.get(text) or abs(float(text))
+        return abs(float(text))
     except ValueError:
         raise ValueError(unknown("gravity", value, GRAVITIES)) from None
 
 
-Gravity = Annotated[float, Field(le=1000), BeforeValidator(_gravity)]
+Gravity = Annotated[float, Field(le=1000), BeforeValidator(_parse_gravity)]
 Scale = Annotated[float, Field(gt=0, le=1000)]
 
 
 class EnvDescription(Schema):
-    """`gravity` is in m/s² or a name; `mass` and `friction` scale the environment's own."""
+    """A Gymnasium environment and changes to its physics, which a run folder can store.
+
+    MuJoCo environments take gravity, mass and friction; Pendulum and CartPole take gravity and
+    mass. Whatever is left as None stays as the environment has it.
+
+    :param id: A Gymnasium id, or `module:Id` to import the module that registers it.
+    :param gravity: In m/s², of either sign, or a name such as `"moon"` or `"mars"`.
+    :param mass: A factor on every mass and inertia.
+    :param friction: A factor on every coefficient of friction.
+    :param max_episode_steps: The time limit of an episode.
+    :param kwargs: Further arguments of `gymnasium.make`, as JSON values.
+    """
 
     id: str
     gravity: Gravity | None = None
@@ -61,6 +74,7 @@ class EnvDescription(Schema):
         return ", ".join([self.id, *(f"{key} {value}" for key, value in changes.items())])
 
     def make(self) -> "gymnasium.Env[Any, Any]":
+        """A new environment with these physics."""
         import gymnasium
 
         from blast_agent.envs.physics import Physics
@@ -75,10 +89,10 @@ class EnvDescription(Schema):
         return Physics(env, gravity=self.gravity, mass=self.mass, friction=self.friction)
 
     def stored_factory(self) -> EnvFactory | None:
-        """For a description read from a folder: None unless the id is already registered.
+        """A safe `make` for a description that was read from a folder, or None if there is none.
 
-        A folder must not have a module imported, as Gymnasium does for a `module:Name` id, nor a
-        file outside it read, as a path in `kwargs` would.
+        Reading a folder must not import a module, as Gymnasium does for a `module:Name` id, so the
+        id must be registered already. Nor may it read other files, so `kwargs` may hold no path.
         """
         import gymnasium
 

@@ -1,6 +1,6 @@
 """Changes of gravity, mass and friction that outlast copying, pickling and `gym.make(spec)`."""
 
-from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import gymnasium
@@ -27,14 +27,18 @@ def _attributes(simulator: Any) -> dict[str, list[str]]:
         return _MUJOCO
     if isinstance(simulator, PendulumEnv):
         return _PENDULUM
-    return _CARTPOLE if isinstance(simulator, CartPoleEnv) else {}
+    if isinstance(simulator, CartPoleEnv):
+        return _CARTPOLE
+    return {}
 
 
 def _read(simulator: Any, path: str) -> Any:
-    return reduce(getattr, path.split("."), simulator)
+    return attrgetter(path)(simulator)
 
 
 class Physics(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
+    """Sets gravity, in m/s², and scales the masses and the friction. None changes nothing."""
+
     def __init__(
         self,
         env: gymnasium.Env[Any, Any],
@@ -61,8 +65,10 @@ class Physics(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConst
             for path in attributes[quantity]:
                 if quantity != "gravity":
                     self._values[path] = _read(env.unwrapped, path) * amount
+                elif attributes is _MUJOCO:
+                    self._values[path] = [0, 0, -amount]
                 else:
-                    self._values[path] = [0, 0, -amount] if attributes is _MUJOCO else amount
+                    self._values[path] = amount
         self._apply()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -73,7 +79,7 @@ class Physics(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConst
     def _apply(self) -> None:
         simulator: Any = self.env.unwrapped
         for path, value in self._values.items():
-            if "." in path:
+            if "." in path:  # one of MuJoCo's arrays, which are changed in place
                 _read(simulator, path)[:] = value
             else:
                 setattr(simulator, path, value)

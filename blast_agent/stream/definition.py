@@ -16,47 +16,84 @@ MAX_FILE_BYTES = 1_000_000
 MAX_VISITS = 10_000
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
+LayerWidth = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Learner(Schema):
     """SAC's arguments, or DQN's where actions are discrete."""
 
-    start: Annotated[Literal["reset", "carry", "memory", "auto"], Lowercase] = "reset"
-    ewc: Annotated[float, Field(ge=0)] = 0
-    learning_rate: Fraction = 1e-3
-    gamma: Fraction = 0.99
-    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 256
-    net_arch: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=8)] = (
-        256,
-        256,
+    start: Annotated[Literal["reset", "carry", "memory", "auto"], Lowercase] = Field(
+        default="reset",
+        description="How each task starts: reset or carry the networks, from memory, or auto.",
     )
-    learning_starts: Count = 1000
-    buffer_size: Annotated[PositiveCount, Field(le=10_000_000)] = 1_000_000
-    train_freq: PositiveCount = 1
-    gradient_steps: PositiveCount = 1
-    n_envs: Annotated[int, Field(ge=1, le=256)] = 1
+    ewc: Annotated[float, Field(ge=0)] = Field(
+        default=0, description="The strength of EWC, which needs start to be carry."
+    )
+    learning_rate: Fraction = Field(
+        default=1e-3, description="The learning rate of the learner's networks."
+    )
+    gamma: Fraction = Field(default=0.99, description="The discount factor.")
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = Field(
+        default=256, description="Transitions in each gradient step."
+    )
+    net_arch: Annotated[tuple[LayerWidth, ...], Field(max_length=8)] = Field(
+        default=(256, 256), description="The width of each hidden layer."
+    )
+    learning_starts: Count = Field(
+        default=1000, description="Steps of random actions before learning starts."
+    )
+    buffer_size: Annotated[PositiveCount, Field(le=10_000_000)] = Field(
+        default=1_000_000, description="Transitions that the replay buffer holds."
+    )
+    train_freq: PositiveCount = Field(default=1, description="Steps between updates, as in SB3.")
+    gradient_steps: PositiveCount = Field(
+        default=1, description="Gradient steps in each update, as in SB3."
+    )
+    n_envs: Annotated[int, Field(ge=1, le=256)] = Field(
+        default=1, description="Environments that run side by side."
+    )
 
 
 class _Conditions(Schema):
     """What a task sets for itself, or the stream for all of them."""
 
-    env: str | None = None
-    steps: PositiveCount | None = None
-    gravity: Gravity | None = None
-    mass: Scale | None = None
-    friction: Scale | None = None
-    max_episode_steps: PositiveCount | None = None
-    kwargs: dict[str, JsonValue] | None = None
-    drift: Count | None = None
+    env: str | None = Field(
+        default=None, description="A Gymnasium id, or module:Id to import its module first."
+    )
+    steps: PositiveCount | None = Field(
+        default=None, description="Environment steps on each visit."
+    )
+    gravity: Gravity | None = Field(
+        default=None, description="Gravity in m/s², or a name such as moon or mars."
+    )
+    mass: Scale | None = Field(default=None, description="A factor on the environment's masses.")
+    friction: Scale | None = Field(
+        default=None, description="A factor on the environment's friction."
+    )
+    max_episode_steps: PositiveCount | None = Field(
+        default=None, description="The time limit of an episode."
+    )
+    kwargs: dict[str, JsonValue] | None = Field(
+        default=None, description="Further arguments of gymnasium.make."
+    )
+    drift: Count | None = Field(
+        default=None,
+        description="Steps over which the physics move linearly from the last visit's.",
+    )
 
 
 class StreamTask(_Conditions):
-    name: TaskName
-    reference: float | None = None
+    """One of a stream's `[[tasks]]`."""
+
+    name: TaskName = Field(description="The task's name, by default made from its own keys.")
+    reference: float | None = Field(
+        default=None, description="The return that counts as 1, by default the local policy's."
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _name_after_conditions(cls, data: Any) -> Any:
+        """Give an unnamed task a name such as `moon` or `gravity-15-mass-1.3`."""
         if not isinstance(data, dict) or "name" in data:
             return data
         words = [str(data["env"])] if "env" in data else []
@@ -65,41 +102,64 @@ class StreamTask(_Conditions):
                 text = str(data[key]).strip().lower()
                 try:
                     words.append(f"{key}-{abs(float(text)):g}")
-                except ValueError:
+                except ValueError:  # a named gravity
                     words.append(text)
         return data | {"name": "-".join(words) or "task"}
 
     @property
     def description(self) -> EnvDescription:
+        """The environment of a task that `Stream.visits` has filled in."""
         physics = self.model_dump(include=set(EnvDescription.model_fields), exclude_none=True)
         return EnvDescription(id=self.env or "", **physics)
 
 
 class Stream(_Conditions):
-    env: str | None = "Hopper-v5"
-    steps: PositiveCount | None = 100_000
-    tasks: Annotated[tuple[StreamTask, ...], Field(min_length=1)]
-    order: tuple[str, ...] | None = None
-    cycles: PositiveCount = 1
-    shuffle: bool = False
-    boundaries: Boundaries = "announced"
-    seed: Count = 0
-    wait: Annotated[float, Field(ge=0)] = 60
-    checkpoint_seconds: Annotated[float, Field(gt=0)] = 120
-    learner: Learner = Learner()
-    memory: Settings = Settings()
+    """A stream file. Its conditions apply to every task that does not set its own."""
+
+    env: str | None = Field(
+        default="Hopper-v5", description="A Gymnasium id, or module:Id to import its module first."
+    )
+    steps: PositiveCount | None = Field(
+        default=100_000, description="Environment steps on each visit."
+    )
+    tasks: Annotated[tuple[StreamTask, ...], Field(min_length=1)] = Field(
+        description="The tasks; a repeated name extends that task."
+    )
+    order: tuple[str, ...] | None = Field(
+        default=None, description="Task names in the order of their visits, by default as listed."
+    )
+    cycles: PositiveCount = Field(default=1, description="Passes over the order of tasks.")
+    shuffle: bool = Field(default=False, description="Shuffle each pass, by the seed.")
+    boundaries: Boundaries = Field(
+        default="announced",
+        description="Whether changes of task are announced, or the learner must detect them.",
+    )
+    seed: Count = Field(default=0, description="The seed of the whole run.")
+    wait: Annotated[float, Field(ge=0)] = Field(
+        default=60, description="Seconds that tuning gets after the last retraining."
+    )
+    checkpoint_seconds: Annotated[float, Field(gt=0)] = Field(
+        default=120,
+        description="Seconds between the checkpoints that a stopped stream resumes from.",
+    )
+    learner: Learner = Field(default=Learner(), description="The online learner's arguments.")
+    memory: Settings = Field(
+        default=Settings(), description="Any of the memory's settings but seed."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         by_name: dict[str, StreamTask] = {}
-        for task in map(self._completed, self.tasks):
-            if by_name.setdefault(task.name, task).description != task.description:
+        for task in self._completed_tasks():
+            first = by_name.setdefault(task.name, task)
+            if first.description != task.description:
                 raise ValueError(f"two different tasks are named {task.name!r}")
-        for name in self.order or ():
-            if name not in by_name:
-                raise ValueError(f"order: {unknown('task', name, by_name)}")
-        if self.order == ():
-            raise ValueError("order names no task")
+        if self.order is not None:
+            if not self.order:
+                raise ValueError("order names no task")
+            for name in self.order:
+                if name not in by_name:
+                    raise ValueError(f"order: {unknown('task', name, by_name)}")
         if self.cycles * len(self.order or self.tasks) > MAX_VISITS:
             raise ValueError(f"cycles: a stream is limited to {MAX_VISITS:,} visits")
         if "seed" in self.memory.model_fields_set:
@@ -112,24 +172,34 @@ class Stream(_Conditions):
             raise ValueError(f"learner.start {self.learner.start!r} needs a memory policy to train")
         return self
 
-    def _completed(self, task: StreamTask) -> StreamTask:
+    def _completed_tasks(self) -> list[StreamTask]:
+        """The tasks, with the stream's conditions wherever they set none of their own."""
         shared = {key: getattr(self, key) for key in _Conditions.model_fields}
-        kwargs = (self.kwargs or {}) | (task.kwargs or {})
-        return task.model_copy(update=shared | given(dict(task)) | {"kwargs": kwargs})
+        tasks = []
+        for task in self.tasks:
+            values = shared | given(dict(task))
+            values["kwargs"] = (self.kwargs or {}) | (task.kwargs or {})
+            tasks.append(task.model_copy(update=values))
+        return tasks
 
     def visits(self) -> list[StreamTask]:
-        """Every stay on a task, in order. Each cycle is shuffled on its own."""
-        tasks = [self._completed(task) for task in self.tasks]
+        """The task of each visit, in order. Each cycle is shuffled on its own."""
+        tasks = self._completed_tasks()
         if self.order:
-            tasks = [next(task for task in tasks if task.name == name) for name in self.order]
+            names = [task.name for task in tasks]
+            tasks = [tasks[names.index(name)] for name in self.order]
         visits: list[StreamTask] = []
         for cycle in range(self.cycles):
-            shuffled = generator(self.seed, "order", cycle).permutation(len(tasks))
-            visits += [tasks[i] for i in shuffled] if self.shuffle else tasks
+            if self.shuffle:
+                shuffled = generator(self.seed, "order", cycle).permutation(len(tasks))
+                visits += [tasks[i] for i in shuffled]
+            else:
+                visits += tasks
         return visits
 
 
 def read_stream(path: Path) -> dict[str, Any]:
+    """The contents of a stream file, for `Stream.parse` to check."""
     with explained(f"cannot read {path}"):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise BlastError(f"{path} is over {MAX_FILE_BYTES:,} bytes: is it a stream file?")

@@ -1,12 +1,18 @@
-"""Benchmarks whose own interfaces do not fit a stream. Each needs the extra of its name."""
+"""Suites of tasks, adapted to run in a stream. Each needs the package extra of its name."""
 
-_SUITES = {"MetaWorld": ("meta_world", 200), "HomeGrid": ("home_grid", 100)}
+# The class, its module, and the time limit of an episode.
+_SUITES = [
+    ("MetaWorld", "meta_world", 200),
+    ("HomeGrid", "home_grid", 100),
+]
 
 
 def register() -> None:
+    """Register `blast/MetaWorld-v0` and `blast/HomeGrid-v0`, without importing either suite."""
     import gymnasium
 
-    for name, (module, steps) in _SUITES.items():
-        if f"blast/{name}-v0" not in gymnasium.registry:
+    for name, module, time_limit in _SUITES:
+        env_id = f"blast/{name}-v0"
+        if env_id not in gymnasium.registry:
             entry_point = f"{__name__}.{module}:{name}"
-            gymnasium.register(f"blast/{name}-v0", entry_point, max_episode_steps=steps)
+            gymnasium.register(env_id, entry_point, max_episode_steps=time_limit)

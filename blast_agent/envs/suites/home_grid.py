@@ -1,4 +1,4 @@
-"""One of HomeGrid's chores, in a house that stays as it is, seen through the robot's camera."""
+"""One of HomeGrid's chores, in a fixed house, seen through the robot's camera."""
 
 from typing import Any
 
@@ -26,28 +26,35 @@ def _chores(state: dict[str, Any]) -> dict[str, bool]:
 
 
 class HomeGrid(gymnasium.Env[Any, Any]):
-    """`house` seeds the bins and the litter. The robot starts anywhere; success earns 1."""
+    """The robot starts in a random place, and earns 1 for doing the chore.
+
+    :param task: A chore: "find the X", "get the X" or "open the X", for an object X in the house.
+    :param house: The seed that places the bins and the litter.
+    """
 
     def __init__(self, task: str, house: int = 0):
-        self._task, self._house = task, house
+        self._task = task
+        self._house = house
         self._grid = HomeGridBase(p_teleport=0)
         side = self._grid.agent_view_size * _TILE_PIXELS
         self.observation_space = gymnasium.spaces.Box(0, 255, (side, side, 3), np.uint8)
         self.action_space = gymnasium.spaces.Discrete(self._grid.action_space.n)
-        chores = [chore for chore, done in _chores(self._furnish()).items() if not done]
+        chores = [chore for chore, done in _chores(self._reset_house()).items() if not done]
         if task not in chores:
             raise BlastError(unknown(f"chore in house {house}", task, chores))
 
-    def _furnish(self) -> Any:
+    def _reset_house(self) -> Any:
+        """Put everything back in its place, and return the symbolic state."""
         with global_seed(self._house):
-            return self._grid.reset(seed=self._house)[1]["symbolic_state"]
+            _, info = self._grid.reset(seed=self._house)
+        return info["symbolic_state"]
 
     def _view(self) -> Any:
         return self._grid.get_frame(tile_size=_TILE_PIXELS, agent_pov=True)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
-        self._furnish()
+        self._reset_house()
         grid = self._grid
         free = [cell for cell in grid.layout.valid_poss["agent_start"] if not grid.grid.get(*cell)]
         grid.agent_pos = free[self.np_random.integers(len(free))]
@@ -55,7 +62,8 @@ class HomeGrid(gymnasium.Env[Any, Any]):
         return self._view(), {}
 
     def step(self, action: Any) -> Any:
-        with global_seed(int(self.np_random.integers(2**31))):  # it draws new litter globally
+        # HomeGrid draws new litter from the global generators.
+        with global_seed(int(self.np_random.integers(2**31))):
             info = self._grid.step(int(action))[-1]
         done = _chores(info["symbolic_state"]).get(self._task, False)
         return self._view(), float(done), done, False, {"success": done}

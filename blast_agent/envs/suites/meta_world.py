@@ -20,13 +20,24 @@ _idle: dict[str, list[Any]] = defaultdict(list)
 
 
 class MetaWorld(gymnasium.Env[Any, Any]):
+    """A Sawyer arm and one task.
+
+    :param task: The task's name without its version, such as "reach" or "push-wall".
+    """
+
     def __init__(self, task: str):
         if task not in _TASKS:
             raise BlastError(unknown("Meta-World task", task, _TASKS))
-        with global_seed(0):
-            self._task, self._arm = task, _idle[task].pop() if _idle[task] else _TASKS[task]()
-        self._arm._freeze_rand_vec, self._arm.seeded_rand_vec = False, True
-        # Its own bounds differ by task, and those of the goal are all zero.
+        self._task = task
+        if _idle[task]:
+            self._arm = _idle[task].pop()
+        else:
+            with global_seed(0):
+                self._arm = _TASKS[task]()
+        # Draw a new goal at each reset, from the arm's own generator.
+        self._arm._freeze_rand_vec = False
+        self._arm.seeded_rand_vec = True
+        # Meta-World's own bounds differ by task, and those of the goal are all zero.
         shape = self._arm.observation_space.shape
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float64)
         self.action_space = self._arm.action_space
