@@ -3,48 +3,72 @@
 import math
 from collections.abc import Sequence
 
-from blast_agent.comparison.plan import Job, Learning, Scoring, Selection
+from blast_agent.comparison.plan import Cell, Job, Learning, Scoring, Selection
 from blast_agent.core.training import CHOOSING_EPISODES
 from blast_agent.core.tuning import SCREENING_EPISODES, share_out
 from blast_agent.settings import Recipe
 
-_ONLINE_UPDATE, _CLONING_UPDATE, _EPISODE, _SCORING_A_TASK = 0.0033, 0.0015, 0.07, 4.0
-_UPDATES = {"bc": 0, "iql": 0.006, "td3+bc": 0.004, "dt": 0.015}
-_CQL_ROW = 2.8e-6  # for each state and action that the critics see
-_RESTARTS_USED = 0.4
+_ONLINE_UPDATE_SECONDS = 0.0033
+_CLONING_UPDATE_SECONDS = 0.0015
+_EPISODE_SECONDS = 0.07
+_SCORING_SECONDS_PER_TASK = 4.0
+_UPDATE_SECONDS = {"bc": 0, "iql": 0.006, "td3+bc": 0.004, "dt": 0.015}  # the others are CQL
+_CQL_SECONDS_PER_ROW = 2.8e-6  # for each state and action that the critics see
+_SHARE_OF_RESTARTS_USED = 0.4
+_RESTART_LENGTH = 0.25  # as a share of the first training
 
 
-def _training(recipe: Recipe, tasks: int, episodes: int) -> float:
-    cql = _CQL_ROW * recipe.batch_size * (1 + 3 * recipe.action_samples)
-    seconds = recipe.updates * _UPDATES.get(recipe.algo, cql)
-    seconds += _CLONING_UPDATE * recipe.cloning_for(tasks) * bool(recipe.anchor)
-    restarts = _RESTARTS_USED * recipe.restarts
-    candidates = restarts + math.ceil(recipe.updates / (recipe.checkpoint_every or recipe.updates))
-    episodes += round(CHOOSING_EPISODES * candidates * (candidates > 1))
-    return seconds * (1 + restarts / 4) + _EPISODE * episodes * tasks
+def _training_seconds(recipe: Recipe, tasks: int, episodes: int) -> float:
+    """The time to train one policy, and then play `episodes` on each of `tasks` tasks."""
+    # CQL values the logged action, and samples of three kinds: random, current and next.
+    actions_per_row = 1 + 3 * recipe.action_samples
+    cql_update_seconds = _CQL_SECONDS_PER_ROW * recipe.batch_size * actions_per_row
+    seconds = recipe.updates * _UPDATE_SECONDS.get(recipe.algo, cql_update_seconds)
+    if recipe.anchor:
+        seconds += _CLONING_UPDATE_SECONDS * recipe.cloning_for(tasks)
+
+    restarts = _SHARE_OF_RESTARTS_USED * recipe.restarts
+    updates_per_candidate = recipe.checkpoint_every or recipe.updates
+    candidates = restarts + math.ceil(recipe.updates / updates_per_candidate)
+    if candidates > 1:  # each one plays, so that the best can be chosen
+        episodes += round(CHOOSING_EPISODES * candidates)
+    return seconds * (1 + restarts * _RESTART_LENGTH) + _EPISODE_SECONDS * episodes * tasks
 
 
-def _seconds(job: Job) -> float:
+def _tuning_seconds(selection: Selection) -> float:
+    recipe = selection.settings.training
+    tasks = selection.source.task_count
+    _, screening_trials, final_trials = share_out(selection.settings.trials)
+    screening_seconds = _training_seconds(recipe.screening(tasks), tasks, SCREENING_EPISODES)
+    final_seconds = _training_seconds(recipe, tasks, CHOOSING_EPISODES)
+    return screening_trials * screening_seconds + final_trials * final_seconds
+
+
+def _cell_seconds(cell: Cell) -> float:
+    recipe = cell.selection.settings.training
+    tasks = cell.selection.source.task_count
+    task_counts = [tasks] if cell.final_only else range(1, tasks + 1)
+    if cell.selection.method.plays != "memory":
+        return _EPISODE_SECONDS * recipe.episodes * sum(task_counts)
+    return sum(_training_seconds(recipe, count, recipe.episodes) for count in task_counts)
+
+
+def _job_seconds(job: Job) -> float:
     if isinstance(job, Learning):
         learner = job.stream.learner
-        updates = learner.gradient_steps / learner.train_freq / learner.n_envs
-        return _ONLINE_UPDATE * updates * job.own_steps
+        updates_per_step = learner.gradient_steps / learner.train_freq / learner.n_envs
+        return _ONLINE_UPDATE_SECONDS * updates_per_step * job.own_steps
     if isinstance(job, Scoring):
-        return _SCORING_A_TASK * job.source.task_count
-    selection = job if isinstance(job, Selection) else job.selection
-    recipe, tasks = selection.settings.training, selection.source.task_count
+        return _SCORING_SECONDS_PER_TASK * job.source.task_count
     if isinstance(job, Selection):
-        _, screening, finals = share_out(job.settings.trials)
-        cheap = _training(recipe.screening(tasks), tasks, SCREENING_EPISODES)
-        return screening * cheap + finals * _training(recipe, tasks, CHOOSING_EPISODES)
-    stages = [tasks] if job.final_only else range(1, tasks + 1)
-    if selection.method.plays != "memory":
-        return _EPISODE * recipe.episodes * sum(stages)
-    return sum(_training(recipe, count, recipe.episodes) for count in stages)
+        return _tuning_seconds(job)
+    return _cell_seconds(job)
 
 
 def phase_seconds(jobs: Sequence[Job], workers: int) -> float:
+    """The time until all `jobs` are done, if each goes to the first worker that is free."""
     loads = [0.0] * workers
     for job in jobs:
-        loads[loads.index(min(loads))] += _seconds(job)
+        first_free = loads.index(min(loads))
+        loads[first_free] += _job_seconds(job)
     return max(loads)

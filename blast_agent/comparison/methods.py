@@ -17,10 +17,19 @@ _EWC = {"start": "carry", "ewc": EWC_STRENGTH}
 # Either the comparison sets these, or they mean nothing in one.
 _RESERVED = {"seed", "workers", "archive", "budget", "retrain", "local_policy", "eval_every"}
 SETTINGS = [key for key in Settings.model_fields if key not in _RESERVED]
+_SIZE_SETTINGS = {"prune", "keep"}
+_LIST_SETTINGS = {"heuristics", "net_arch"}  # their items are joined by +
+# An @ begins a change only before `setting=`, so a file's path may contain one.
+_CHANGE_SEPARATOR = re.compile(r"@(?=\s*\w+\s*=)")
 
 
 @dataclass(frozen=True)
 class Method:
+    """One way of meeting a stream, as changes to the default learner and settings.
+
+    `plays` says what is measured: the memory policy, the live learner, or each task's own actor.
+    """
+
     label: str = ""
     plays: Literal["memory", "learner", "actors"] = "memory"
     learner: dict[str, Any] = field(default_factory=dict)  # changes to the stream's
@@ -29,23 +38,31 @@ class Method:
     blended: bool = False  # its one score is the mean of the heuristics' ranks
 
     @property
+    def _sets_own_size(self) -> bool:
+        return any(key in self.options for key in _SIZE_SETTINGS)
+
+    @property
     def takes_keep(self) -> bool:
-        return self.plays == "memory" and not self.options.keys() & {"prune", "keep"}
+        """Whether it runs once for each of the comparison's numbers of rows to keep."""
+        return self.plays == "memory" and not self._sets_own_size
 
     @property
     def sources(self) -> dict[str, str]:
-        """A digest of each file that the method names."""
-        named = [*self.options.get("heuristics", ()), self.options.get("pruner", "")]
-        files = {name: Path(name.rpartition(":")[0]) for name in named if ":" in name}
-        return {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()}
+        """For each `file.py:function` that the method names, a digest of the file."""
+        digests = {}
+        for name in [*self.options.get("heuristics", ()), self.options.get("pruner", "")]:
+            if ":" in name:
+                file = Path(name.rpartition(":")[0])
+                digests[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+        return digests
 
     def resolved(self, shared: dict[str, Any]) -> tuple[Settings, Methods]:
-        """Its settings, on top of those that every method has."""
-        sized = self.options.keys() & {"prune", "keep"}
-        shared = {k: v for k, v in shared.items() if not (sized and k in ("prune", "keep"))}
+        """Its settings and functions, on top of the options that every method has."""
+        if self._sets_own_size:
+            shared = {key: value for key, value in shared.items() if key not in _SIZE_SETTINGS}
         settings, functions = resolve(shared | self.options)
         if functions.pruner is uniform or self.plays != "memory":
-            settings = settings.updated(trials=0)
+            settings = settings.updated(trials=0)  # λ has no effect, so there is nothing to tune
         return settings, functions
 
 
@@ -72,26 +89,30 @@ METHODS = {
 
 
 def parse_method(text: str) -> Method:
-    """`NAME` or `file.py:score`, then any number of `@setting=value`."""
-    name, *changes = (part.strip() for part in re.split(r"@(?=\s*\w+\s*=)", text))
+    """Parse `NAME` or `file.py:score`, followed by any number of `@setting=value`."""
+    name, *changes = [part.strip() for part in _CHANGE_SEPARATOR.split(text)]
     if ":" in name:
         method = Method(options={"heuristics": [name]})
     elif name.lower() in METHODS:
-        method = METHODS[name := name.lower()]
+        name = name.lower()
+        method = METHODS[name]
     elif name.endswith(".py"):
         raise BlastError(f"method {name!r} should also name its function: {name}:score")
     else:
         raise BlastError(unknown("method", name, METHODS))
-    learner, options = dict(method.learner), dict(method.options)
-    allowed = [*Learner.model_fields]
+
+    allowed = list(Learner.model_fields)
     if method.plays == "memory":
         allowed += SETTINGS
+    learner = dict(method.learner)
+    options = dict(method.options)
     for change in changes:
-        key, _, value = (part.strip() for part in change.partition("="))
+        key, written = [part.strip() for part in change.split("=", maxsplit=1)]
         if key not in allowed:
             raise BlastError(f"method {text!r}: {unknown('setting', key, allowed)}")
-        listed = key in ("heuristics", "net_arch")
-        (learner if key in Learner.model_fields else options)[key] = (
-            value.split("+") if listed else value
-        )
+        value = written.split("+") if key in _LIST_SETTINGS else written
+        if key in Learner.model_fields:
+            learner[key] = value
+        else:
+            options[key] = value
     return replace(method, label="@".join([name, *changes]), learner=learner, options=options)

@@ -8,48 +8,66 @@ import numpy as np
 from blast_agent.core.retention import forgetting_loss, retention, sequential_forgetting
 from blast_agent.seeds import generator
 
-Matrix = Mapping[str, Mapping[str, float]]  # after task j, the normalised return on task i
+Matrix = Mapping[str, Mapping[str, float]]  # [j][i]: the normalised return on task i after task j
 
 _RESAMPLES = 10_000
 
 
 def matrix_measures(matrix: Matrix) -> dict[str, float | None]:
+    """The measures of one run, by name. Those that its matrix has too few rows for are None."""
     latest = list(matrix)[-1]
     final = matrix[latest]
-    # What each task has gained since it was learned. The last has had no time to.
-    gains = {i: final[i] - matrix[i][i] for i in final if i in matrix}
-    whole, earlier = len(gains) == len(final), [g for i, g in gains.items() if i != latest]
-    return {
+    measures: dict[str, float | None] = {
         "performance": retention(final),
         "chi_T": forgetting_loss(final),
         "chi_j": sequential_forgetting(final, latest),
-        "forgetting": 0 - fmean(gains.values()) if whole and gains else None,
-        "backward_transfer": fmean(earlier) if whole and earlier else None,
-        **{
-            f"chi_ij/{i}/{j}": score - row[j]
-            for j, row in matrix.items()
-            for i, score in row.items()
-            if i != j and j in row
-        },
+        "forgetting": None,
+        "backward_transfer": None,
     }
+
+    if final and all(task in matrix for task in final):
+        # What each task has gained since it was learned.
+        gains = {task: final[task] - matrix[task][task] for task in final}
+        measures["forgetting"] = 0 - fmean(gains.values())  # negating would turn 0.0 into -0.0
+        earlier_gains = [gain for task, gain in gains.items() if task != latest]
+        if earlier_gains:
+            measures["backward_transfer"] = fmean(earlier_gains)
+
+    for after, scores in matrix.items():
+        if after not in scores:
+            continue
+        for task, score in scores.items():
+            if task != after:
+                measures[f"chi_ij/{task}/{after}"] = score - scores[after]
+    return measures
 
 
 def forward_transfer(areas: Mapping[str, float], from_scratch: Mapping[str, float]) -> float | None:
-    """Continual World's: the share of the area above a new learner's curve that is won."""
-    shares = [
-        (areas[task] - area) / (1 - area)
-        for task, area in from_scratch.items()
-        if task in areas and area < 1
-    ]
+    """Continual World's forward transfer: the mean over tasks of (A − A₀) / (1 − A₀).
+
+    A is the area under a task's normalised learning curve, and A₀ that of a learner from scratch.
+    """
+    shares = []
+    for task, scratch_area in from_scratch.items():
+        if task in areas and scratch_area < 1:
+            shares.append((areas[task] - scratch_area) / (1 - scratch_area))
     return fmean(shares) if shares else None
 
 
 def interval(values: Sequence[Sequence[float]]) -> dict[str, float | None]:
-    """The mean and its 95% percentile bootstrap, over online seeds and then each one's others."""
-    table, rng = np.array(values, float), generator(0, "bootstrap")
+    """The `mean` of (online seeds, offline seeds) values, and a 95% interval, `low` to `high`.
+
+    The interval is a percentile bootstrap that resamples the online seeds, and then the offline
+    seeds within each. A single value has none.
+    """
+    table = np.array(values, float)
+    mean = float(table.mean())
     if table.size == 1:
-        return {"mean": float(table.mean()), "low": None, "high": None}
-    runs = rng.integers(len(table), size=(_RESAMPLES, len(table), 1))
-    seeds = rng.integers(table.shape[1], size=(_RESAMPLES, *table.shape))
-    low, high = np.quantile(table[runs, seeds].mean((1, 2)), [0.025, 0.975]).tolist()
-    return {"mean": float(table.mean()), "low": low, "high": high}
+        return {"mean": mean, "low": None, "high": None}
+    online_count, offline_count = table.shape
+    rng = generator(0, "bootstrap")
+    online = rng.integers(online_count, size=(_RESAMPLES, online_count, 1))
+    offline = rng.integers(offline_count, size=(_RESAMPLES, online_count, offline_count))
+    resampled_means = table[online, offline].mean(axis=(1, 2))
+    low, high = np.quantile(resampled_means, [0.025, 0.975]).tolist()
+    return {"mean": mean, "low": low, "high": high}

@@ -1,6 +1,11 @@
-"""A comparison as jobs, in the order in which they can run. Methods share every job they can."""
+"""A comparison as jobs, in the order in which they can run.
+
+Each job has a `key`, a digest of everything that decides its result. Methods share the jobs whose
+keys are equal, and a job whose key is in the cache does not run again.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,12 +27,26 @@ from blast_agent.stream.definition import Stream, read_stream
 
 MAX_CELLS = 10_000
 # Of a folder's or a stream's settings, these apply to every method.
-_INHERITED = {"prune", "keep", "pool", "probes", "window", "context", "anchor", "cloning_updates"}
-_INHERITED |= {"updates", "restarts", "episodes", "precision"}
+_INHERITED = {
+    "prune",
+    "keep",
+    "pool",
+    "probes",
+    "window",
+    "context",
+    "anchor",
+    "cloning_updates",
+    "updates",
+    "restarts",
+    "episodes",
+    "precision",
+}
 Seeds = Annotated[tuple[Count, ...], Field(min_length=1)]
 
 
 class Request(Schema):
+    """The arguments of `compare` that say which cells it has."""
+
     methods: Annotated[tuple[str, ...], Field(min_length=1)]
     seeds: Seeds
     online_seeds: Seeds | None = None
@@ -47,11 +66,15 @@ class Existing:
     @classmethod
     def at(cls, path: Path) -> "Existing":
         with RunFolder(path).read() as catalog:
-            tasks, archive, settings = catalog.tasks, catalog.events(Archived), catalog.settings
+            tasks = catalog.tasks
+            archive = catalog.events(Archived)
+            settings = catalog.settings
         if not tasks:
             raise BlastError(f"{path} holds no task yet")
-        whole = len(archive) == sum(task.revision for task in tasks)
-        return cls(path, tasks, archive if whole else [], settings)
+        visit_count = sum(task.revision for task in tasks)
+        if len(archive) != visit_count:  # an archive that lacks some visits is of no use
+            archive = []
+        return cls(path, tasks, archive, settings)
 
     @cached_property
     def key(self) -> str:
@@ -67,17 +90,25 @@ class Learning:
     """One online run of the stream."""
 
     stream: Stream
-    first: "Learning | None" = None  # the run of the first visit alone, which it goes on from
+    first: "Learning | None" = None  # the run of the first visit alone, which this one continues
 
     @classmethod
     def of(cls, stream: Stream, seed: int, changes: dict[str, Any]) -> "Learning":
+        """The run of `stream` on `seed`, with `changes` to its learner."""
         stream = stream.updated(seed=seed, learner=stream.learner.updated(**changes))
         # The measures need the true boundaries, and no memory policy of the run's own.
         memory = stream.memory.model_copy(update={"archive": True, "retrain": "demand"})
-        plain = {"order": None, "cycles": 1, "shuffle": False, "boundaries": "announced"}
         stream = stream.model_copy(
-            update=plain | {"tasks": tuple(stream.visits()), "memory": memory}
+            update={
+                "tasks": tuple(stream.visits()),
+                "order": None,
+                "cycles": 1,
+                "shuffle": False,
+                "boundaries": "announced",
+                "memory": memory,
+            }
         )
+        # `start` and `ewc` act only at boundaries. With them fixed, methods share the first visit.
         learner = stream.learner.updated(start="carry", ewc=0)
         first = stream.model_copy(update={"tasks": stream.tasks[:1], "learner": learner})
         return cls(stream, cls(first))
@@ -93,7 +124,9 @@ class Learning:
 
     @property
     def own_steps(self) -> int:
-        return sum(task.steps or 0 for task in self.stream.tasks[bool(self.first) :])
+        """Its environment steps, without those of the run that it continues."""
+        visits = self.stream.tasks[1:] if self.first else self.stream.tasks
+        return sum(visit.steps or 0 for visit in visits)
 
 
 Source = Existing | Learning
@@ -106,15 +139,22 @@ class Scoring:
     source: Source
     settings: Settings
     functions: Methods
-    own_code: dict[str, str]
+    source_digests: dict[str, str]  # of the user's own heuristics
 
     @cached_property
     def key(self) -> str:
         settings = self.settings
         sizes = settings.model_dump(include={"prune", "keep", "pool", "probes"})
-        stand_in = settings.for_fitted_agent.model_dump(exclude={"pruner"})
-        causes = (sizes, settings.rows_per_window, bool(settings.training.anchor))
-        return f"pools-{digest(self.source.key, *causes, self.own_code, stand_in)}"
+        fitted_agent = settings.for_fitted_agent.model_dump(exclude={"pruner"})
+        causes = (
+            self.source.key,
+            sizes,
+            settings.rows_per_window,
+            bool(settings.training.anchor),
+            self.source_digests,
+            fitted_agent,
+        )
+        return f"pools-{digest(*causes)}"
 
 
 @dataclass(frozen=True)
@@ -132,13 +172,13 @@ class Selection:
     @cached_property
     def key(self) -> str:
         method = self.method
-        how = (method.plays, method.reservoir, method.blended, method.sources, self.settings)
-        return f"tuning-{digest(self.source.key, self.keep, *how)}"
+        causes = (method.plays, method.reservoir, method.blended, method.sources, self.settings)
+        return f"tuning-{digest(self.source.key, self.keep, *causes)}"
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One line of the results."""
+    """One line of the results: a selection, trained and played on one seed."""
 
     selection: Selection
     online_seed: int | None
@@ -151,103 +191,149 @@ class Cell:
 
 
 def _check_folder(folder: Existing, method: Method, settings: Settings, keep: int | None) -> None:
+    """Refuse a method that needs more than the folder holds."""
     if method.learner:
         raise BlastError(f"method {method.label} learns online: give a stream file, not a folder")
-    if method.plays == "actors" and not (folder.archive and all(e.agent for e in folder.archive)):
+    has_agents = bool(folder.archive) and all(entry.agent for entry in folder.archive)
+    if method.plays == "actors" and not has_agents:
         raise BlastError("method actors needs a folder made with --archive, and each task's agent")
     if folder.archive:
         return
+
+    # Without an archive there are only the pools, as they were scored.
     hint = "make the folder with --archive"
-    if method.sources.keys() - {method.options.get("pruner")}:
+    own_heuristics = method.sources.keys() - {method.options.get("pruner")}
+    if own_heuristics:
         raise BlastError(f"method {method.label} needs the agents to score rows with: {hint}")
-    if method.options.keys() & {"pool", "probes"}:
+    if "pool" in method.options or "probes" in method.options:
         raise BlastError(f"method {method.label} needs the whole buffers: {hint}")
     for task in folder.tasks:
-        rows = settings.rows_to_keep(task.rows_seen) if keep or not method.takes_keep else 0
-        if rows > task.pool_rows:
-            held = f"the pool of {task.name!r} holds {task.pool_rows:,}"
-            raise BlastError(f"method {method.label} needs {rows:,} rows, and {held}: {hint}")
+        if keep or not method.takes_keep:
+            rows = settings.rows_to_keep(task.rows_seen)
+            if rows > task.pool_rows:
+                held = f"the pool of {task.name!r} holds {task.pool_rows:,}"
+                raise BlastError(f"method {method.label} needs {rows:,} rows, and {held}: {hint}")
         if settings.rows_per_window > task.window:
             raise BlastError(f"method {method.label} needs windows of rows: {hint} or --window")
-        if "heuristics" in method.options and (
-            lacking := {*settings.heuristics} - {*task.heuristics}
-        ):
+        lacking = set(settings.heuristics) - set(task.heuristics)
+        if lacking and "heuristics" in method.options:
             raise BlastError(f"task {task.name!r} has no scores of {min(lacking)}: {hint}")
 
 
 def _scoring(source: Source, method: Method, settings: Settings) -> Scoring | None:
     if method.plays != "memory" or (isinstance(source, Existing) and not source.archive):
         return None
-    own = [name for name in method.options.get("heuristics", ()) if ":" in name]
-    functions = resolve({"heuristics": [*Settings().heuristics, *own]})[1]
-    return Scoring(source, settings, functions, {name: method.sources[name] for name in own})
+    own_heuristics = [name for name in method.options.get("heuristics", ()) if ":" in name]
+    # Every built-in heuristic is scored, so that methods can share the pools.
+    _, functions = resolve({"heuristics": [*Settings().heuristics, *own_heuristics]})
+    digests = {name: method.sources[name] for name in own_heuristics}
+    return Scoring(source, settings, functions, digests)
 
 
-def _distinct(name: str, values: Sequence[Any]) -> None:
-    if len(set(values)) < len(values):
-        twice = next(value for value in values if values.count(value) > 1)
-        raise BlastError(f"{name}: {twice} is given twice")
+def _refuse_repeats(name: str, values: Sequence[Any]) -> None:
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise BlastError(f"{name}: {value} is given twice")
+
+
+def _check_request(request: Request, methods: Sequence[Method]) -> None:
+    lists: dict[str, Sequence[Any]] = {
+        "methods": [method.label for method in methods],
+        "seeds": request.seeds,
+        "online_seeds": request.online_seeds or (),
+        "keep": request.keep or (),
+    }
+    if math.prod(len(values) for values in lists.values() if values) > MAX_CELLS:
+        raise BlastError(f"methods × seeds × sizes is limited to {MAX_CELLS:,}")
+    for name, values in lists.items():
+        _refuse_repeats(name, values)
+
+
+def _read_origin(source: Path, request: Request) -> Stream | Existing:
+    if source.is_file():
+        return Stream.parse(read_stream(source))
+    if request.online_seeds:
+        raise BlastError("online seeds need a stream file: a folder has been learned already")
+    if not source.exists():
+        raise BlastError(f"{source} is neither a run folder nor a stream file")
+    return Existing.at(source)
+
+
+def _selection(
+    origin: Stream | Existing,
+    method: Method,
+    online_seed: int | None,
+    keep: int | None,
+    shared: dict[str, Any],
+) -> Selection:
+    if keep:
+        shared = shared | {"prune": None, "keep": keep}
+    settings, functions = method.resolved(shared)
+    source: Source
+    reference: Source
+    if isinstance(origin, Existing):
+        _check_folder(origin, method, settings, keep)
+        source = reference = origin
+    else:
+        assert online_seed is not None
+        source = Learning.of(origin, online_seed, method.learner)
+        reference = Learning.of(origin, online_seed, {})
+    scoring = _scoring(source, method, settings)
+    return Selection(method, source, reference, keep, settings, functions, scoring)
 
 
 def plan(source: Path, request: Request, options: dict[str, Any]) -> list[Cell]:
-    """`options` are settings for every method."""
-    for key in options.keys() - set(SETTINGS):
-        raise BlastError(unknown("setting", key, SETTINGS))
+    """A cell for each method, online seed, size and seed.
+
+    `source` is a stream file or a run folder. `options` are settings for every method.
+    """
+    for key in options:
+        if key not in SETTINGS:
+            raise BlastError(unknown("setting", key, SETTINGS))
     methods = [parse_method(text) for text in request.methods]
-    counts = [len(v or [0]) for v in (methods, request.seeds, request.online_seeds, request.keep)]
-    if math.prod(counts) > MAX_CELLS:
-        raise BlastError(f"methods × seeds × sizes is limited to {MAX_CELLS:,}")
-    _distinct("methods", [method.label for method in methods])
-    for name in ("seeds", "online_seeds", "keep"):
-        _distinct(name, getattr(request, name) or ())
-    origin: Stream | Existing
-    if source.is_file():
-        origin = Stream.parse(read_stream(source))
-        inherited, online_seeds = origin.memory, request.online_seeds or (origin.seed,)
-    elif request.online_seeds:
-        raise BlastError("online seeds need a stream file: a folder has been learned already")
-    elif not source.exists():
-        raise BlastError(f"{source} is neither a run folder nor a stream file")
+    _check_request(request, methods)
+
+    origin = _read_origin(source, request)
+    online_seeds: Sequence[int | None]
+    if isinstance(origin, Existing):
+        inherited = origin.settings
+        online_seeds = [None]
     else:
-        origin = Existing.at(source)
-        inherited, online_seeds = origin.settings, (0,)
+        inherited = origin.memory
+        online_seeds = request.online_seeds or [origin.seed]
     shared = inherited.model_dump(include=_INHERITED, exclude_defaults=True) | given(options)
-    shared.setdefault("episodes", Settings().training.episodes)
+    shared.setdefault("episodes", Settings().training.episodes)  # the same under every recipe
 
     cells = []
     for method, online_seed in product(methods, online_seeds):
-        for keep in request.keep if request.keep and method.takes_keep else (None,):
-            sized = shared | {"prune": None, "keep": keep} if keep else shared
-            settings, functions = method.resolved(sized)
-            rows: Source
-            reference: Source
-            if isinstance(origin, Existing):
-                _check_folder(origin, method, settings, keep)
-                rows = reference = origin
-            else:
-                rows, reference = (
-                    Learning.of(origin, online_seed, c) for c in (method.learner, {})
-                )
-            scoring = _scoring(rows, method, settings)
-            selection = Selection(method, rows, reference, keep, settings, functions, scoring)
-            shown = None if isinstance(origin, Existing) else online_seed
-            cells += [Cell(selection, shown, seed, request.final_only) for seed in request.seeds]
+        sizes = request.keep if request.keep and method.takes_keep else [None]
+        for keep in sizes:
+            selection = _selection(origin, method, online_seed, keep, shared)
+            for seed in request.seeds:
+                cells.append(Cell(selection, online_seed, seed, request.final_only))
     return cells
 
 
 Job = Learning | Scoring | Selection | Cell
 
 
+def _distinct_jobs(jobs: Sequence[Job]) -> list[Job]:
+    return list({job.key: job for job in jobs}.values())
+
+
 def phases(cells: Sequence[Cell]) -> dict[str, list[Job]]:
-    """Each phase's jobs can run side by side, and need only those of earlier phases."""
+    """The jobs by phase. Those of a phase can run side by side, and need only earlier phases."""
     selections = [cell.selection for cell in cells]
-    sources = (source for s in selections for source in (s.reference, s.source))
-    runs = [source for source in sources if isinstance(source, Learning)]
-    found: dict[str, Sequence[Job]] = {
+    runs = []
+    for selection in selections:
+        for source in (selection.reference, selection.source):
+            if isinstance(source, Learning):
+                runs.append(source)
+    by_phase: dict[str, Sequence[Job]] = {
         "learning the first task": [run.first for run in runs if run.first],
         "learning the other tasks": runs,
         "scoring": [selection.scoring for selection in selections if selection.scoring],
         "tuning": [selection for selection in selections if selection.method.plays == "memory"],
         "training and playing": sorted(cells, key=lambda cell: cell.seed),
     }
-    return {name: list({job.key: job for job in jobs}.values()) for name, jobs in found.items()}
+    return {name: _distinct_jobs(jobs) for name, jobs in by_phase.items()}

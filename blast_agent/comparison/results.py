@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from blast_agent.comparison.cache import Cache
 from blast_agent.comparison.jobs import Cost, Played
 from blast_agent.comparison.metrics import forward_transfer, interval, matrix_measures
-from blast_agent.comparison.plan import Cell, Learning, Source
+from blast_agent.comparison.plan import Cell, Learning
 from blast_agent.comparison.runner import Tuning
 from blast_agent.core.retention import normalised
 from blast_agent.errors import BlastError
@@ -27,26 +26,30 @@ class _Run:
     @classmethod
     def at(cls, path: Path) -> "_Run":
         with RunFolder(path).read() as catalog:
-            return cls(
-                catalog.tasks, [m for m in catalog.measurements if m.source == "live_learner"]
-            )
+            curve = [point for point in catalog.measurements if point.source == "live_learner"]
+            return cls(catalog.tasks, curve)
 
     def areas(self, references: Sequence[TaskRecord]) -> dict[str, float]:
         """The mean of the learning curve on the first visit to each task but the first."""
         areas: dict[str, float] = {}
         for name, points in groupby(self.curve, lambda point: point.current_task):
-            scores = [normalised(point.returns, references).get(name) for point in points]
-            if name != self.curve[0].current_task and None not in scores:
-                areas.setdefault(name, fmean(score or 0 for score in scores))
+            if name == self.curve[0].current_task or name in areas:
+                continue
+            scores = [normalised(point.returns, references) for point in points]
+            if all(name in by_task for by_task in scores):
+                areas[name] = fmean(by_task[name] for by_task in scores)
         return areas
 
 
-def _measures(cell: Cell, cache: Cache, played: Played) -> dict[str, float | None]:
-    """Those that need no reference."""
-    selection, final = cell.selection, list(played.stages.values())[-1]
+def _raw_measures(cell: Cell, cache: Cache, played: Played) -> dict[str, float | None]:
+    """The measures that need no reference return: costs, raw returns and success rates."""
+    selection = cell.selection
     tuning = cache.get(selection.key, Tuning) if selection.method.plays == "memory" else Cost()
     online = cache.get(selection.source.key, Cost) if cell.online_seed is not None else None
-    rates = {name: r.success for name, r in final.items() if r.success is not None}
+    final = list(played.stages.values())[-1]
+    rates = {
+        name: returns.success for name, returns in final.items() if returns.success is not None
+    }
     return {
         "success": fmean(rates.values()) if rates else None,
         "bytes": played.row_bytes + played.policy_bytes,
@@ -62,63 +65,91 @@ def _measures(cell: Cell, cache: Cache, played: Played) -> dict[str, float | Non
     }
 
 
-def _summary(lines: list[Summary]) -> Summary:
-    by_run = [list(group) for _, group in groupby(lines, lambda line: line["online_seed"])]
-    measures = {
-        name: interval([[line["measures"][name] for line in run] for run in by_run])
-        for name in lines[0]["measures"]
-        if all(line["measures"].get(name) is not None for line in lines)
+def _line(cell: Cell, cache: Cache, runs: Mapping[str, _Run], from_scratch: _Run | None) -> Summary:
+    """The results of one cell. Its forward transfer is measured against `from_scratch`."""
+    selection = cell.selection
+    played = cache.get(cell.key, Played)
+    references = runs[selection.reference.key].tasks
+    matrix = {after: normalised(row, references) for after, row in played.stages.items()}
+    if not any(matrix.values()):
+        raise BlastError("no task was learned, so there is nothing to retain: give more steps")
+
+    measures = matrix_measures(matrix)
+    measures["forward_transfer"] = None
+    if from_scratch is not None:
+        areas = runs[selection.source.key].areas(references)
+        measures["forward_transfer"] = forward_transfer(areas, from_scratch.areas(references))
+    measures |= _raw_measures(cell, cache, played)
+
+    line: Summary = {
+        "method": selection.method.label,
+        "keep": selection.keep,
+        "online_seed": cell.online_seed,
+        "seed": cell.seed,
+        "matrix": matrix,
+        "measures": measures,
     }
-    matrix: dict[str, dict[str, list[float]]] = {}
+    if selection.method.plays == "memory":
+        line["weights"] = cache.get(selection.key, Tuning).weights.model_dump()
+        line["trials"] = selection.settings.trials
+        line["tuning_folder"] = f"jobs/{selection.key}" if line["trials"] else None
+    if cell.online_seed is not None:
+        line["run_folder"] = f"jobs/{selection.source.key}"
+    return line
+
+
+def _mean_matrix(lines: list[Summary]) -> dict[str, dict[str, float]]:
+    scores: dict[str, dict[str, list[float]]] = {}
     for line in lines:
         for after, row in line["matrix"].items():
             for task, score in row.items():
-                matrix.setdefault(after, {}).setdefault(task, []).append(score)
-    means = {after: {t: fmean(s) for t, s in row.items()} for after, row in matrix.items()}
-    return {key: lines[0][key] for key in ("method", "keep")} | {
+                scores.setdefault(after, {}).setdefault(task, []).append(score)
+    means = {}
+    for after, by_task in scores.items():
+        means[after] = {task: fmean(values) for task, values in by_task.items()}
+    return means
+
+
+def _summary(lines: list[Summary]) -> Summary:
+    """The lines of one method and size, with an interval for each measure that all of them have."""
+    by_online_seed = [list(group) for _, group in groupby(lines, lambda line: line["online_seed"])]
+    measures = {}
+    for name in lines[0]["measures"]:
+        if all(line["measures"].get(name) is not None for line in lines):
+            values = [[line["measures"][name] for line in group] for group in by_online_seed]
+            measures[name] = interval(values)
+    return {
+        "method": lines[0]["method"],
+        "keep": lines[0]["keep"],
         "measures": measures,
-        "matrix": means,
+        "matrix": _mean_matrix(lines),
     }
+
+
+def _runs_from_scratch(cells: Sequence[Cell], runs: Mapping[str, _Run]) -> dict[int | None, _Run]:
+    """For each online seed, the first run whose learner is reset at every boundary, if any is."""
+    found: dict[int | None, _Run] = {}
+    for cell in cells:
+        for source in (cell.selection.source, cell.selection.reference):
+            if isinstance(source, Learning) and source.stream.learner.start == "reset":
+                found.setdefault(source.stream.seed, runs[source.key])
+    return found
 
 
 def collect(cells: Sequence[Cell], cache: Cache, paths: Mapping[str, Path]) -> Summary:
-    """`paths` are the folders of the cells' sources, by key."""
+    """The contents of `results.json`. `paths` are the folders of the cells' sources, by key."""
     runs = {key: _Run.at(path) for key, path in paths.items()}
-    sources: list[Source] = [s for c in cells for s in (c.selection.source, c.selection.reference)]
-    from_scratch = {
-        source.stream.seed: runs[source.key]
-        for source in reversed(sources)
-        if isinstance(source, Learning) and source.stream.learner.start == "reset"
-    }
+    from_scratch = _runs_from_scratch(cells, runs)
     groups: dict[tuple[str, int | None], list[Summary]] = {}
     for cell in cells:
-        selection, played = cell.selection, cache.get(cell.key, Played)
-        references = runs[selection.reference.key].tasks
-        matrix = {after: normalised(row, references) for after, row in played.stages.items()}
-        if not any(matrix.values()):
-            raise BlastError("no task was learned, so there is nothing to retain: give more steps")
-        transfer = None
-        if cell.online_seed in from_scratch:
-            pair = runs[selection.source.key], from_scratch[cell.online_seed]
-            transfer = forward_transfer(*(run.areas(references) for run in pair))
-        line: dict[str, Any] = {"method": selection.method.label, "keep": selection.keep}
-        line |= {"online_seed": cell.online_seed, "seed": cell.seed, "matrix": matrix}
-        line["measures"] = (
-            matrix_measures(matrix)
-            | {"forward_transfer": transfer}
-            | _measures(cell, cache, played)
-        )
-        if selection.method.plays == "memory":
-            line["weights"] = cache.get(selection.key, Tuning).weights.model_dump()
-            line["trials"] = selection.settings.trials
-            line["tuning_folder"] = f"jobs/{selection.key}" if line["trials"] else None
-        if cell.online_seed is not None:
-            line["run_folder"] = f"jobs/{selection.source.key}"
+        line = _line(cell, cache, runs, from_scratch.get(cell.online_seed))
         groups.setdefault((line["method"], line["keep"]), []).append(line)
+
     summaries = [_summary(lines) for lines in groups.values()]
-    first = runs[cells[0].selection.reference.key].tasks
+    summaries.sort(key=lambda summary: summary["measures"]["performance"]["mean"], reverse=True)
+    tasks = runs[cells[0].selection.reference.key].tasks
     return {
-        "references": {task.name: task.reference if task.learned else None for task in first},
-        "methods": sorted(summaries, key=lambda s: -s["measures"]["performance"]["mean"]),
+        "references": {task.name: task.reference if task.learned else None for task in tasks},
+        "methods": summaries,
         "seeds": [line for lines in groups.values() for line in lines],
     }

@@ -15,13 +15,17 @@ from blast_agent.reporting.tables import blank_table, raw_return
 from blast_agent.store.files import write_durably
 
 RESULTS = "results.json"
-_MOST_TASKS_SHOWN = 3
+_MAX_RETURN_COLUMNS = 3  # with more tasks, the table shows no raw returns
+_COLUMN_GAP = 2  # characters
+
+Column = tuple[str, ...]  # a header, then a cell for each method
 
 
 def _score(value: float) -> str:
     return f"{value:z.2f}"
 
 
+# For each measure, its header and its format.
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "success": ("success", _score),
     "chi_T": ("χ_T", _score),
@@ -30,97 +34,161 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "backward_transfer": ("backward transfer", _score),
     "forward_transfer": ("forward transfer", _score),
     "bytes": ("bytes", lambda size: decimal(round(size))),
-    "seconds": ("offline seconds", "{:.0f}".format),
+    "seconds": ("offline seconds", lambda seconds: f"{seconds:.0f}"),
     "simulator_steps": ("offline steps", lambda steps: f"{steps / 1000:,.0f}k"),
 }
-_LATEX = str.maketrans(
-    {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+_LATEX_ESCAPES = str.maketrans(
+    {
+        "&": r"\&",
+        "%": r"\%",
+        "$": r"\$",
+        "#": r"\#",
+        "_": r"\_",
+        "{": r"\{",
+        "}": r"\}",
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        # At the start of a row, these two would be read as part of the line break before it.
+        "[": "{[}",
+        "*": "{*}",
+    }
 )
+_LATEX_HEADERS = {r"χ\_T": r"$\chi_\mathcal{T}$", r"χ\_j": r"$\chi_j$"}
 
 
 def label(method: Summary) -> str:
-    return str(method["method"]) + (f", keep {method['keep']:,}" if method["keep"] else "")
+    """The method's name, with its number of kept rows if it has one."""
+    if method["keep"]:
+        return f"{method['method']}, keep {method['keep']:,}"
+    return str(method["method"])
+
+
+def _performance_cell(performance: Summary) -> str:
+    mean = _score(performance["mean"])
+    if performance["low"] is None:
+        return mean
+    return f"{mean} [{performance['low']:.2f}, {performance['high']:.2f}]"
 
 
 def table(results: Summary) -> list[list[str]]:
     """A header, then a row for each method and size, the best first."""
-    methods, tasks = results["methods"], list(results["references"])
-    raw = {f"return/{t}": (f"return on {t}", raw_return) for t in tasks}
-    columns = (raw if len(tasks) <= _MOST_TASKS_SHOWN else {}) | _COLUMNS
-    columns = {k: v for k, v in columns.items() if any(k in m["measures"] for m in methods)}
-    rows = [["method", "performance [95%]", *(header for header, _ in columns.values())]]
+    methods = results["methods"]
+    tasks = list(results["references"])
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {}
+    if len(tasks) <= _MAX_RETURN_COLUMNS:
+        for task in tasks:
+            columns[f"return/{task}"] = (f"return on {task}", raw_return)
+    columns |= _COLUMNS
+    measured = {name for method in methods for name in method["measures"]}
+    columns = {name: column for name, column in columns.items() if name in measured}
+
+    headers = [header for header, _ in columns.values()]
+    rows = [["method", "performance [95%]", *headers]]
     for method in methods:
         measures = method["measures"]
-        mean, low, high = measures["performance"].values()
-        spread = "" if low is None else f" [{low:.2f}, {high:.2f}]"
-        cells = [
-            show(measures[k]["mean"]) if k in measures else "-" for k, (_, show) in columns.items()
-        ]
-        rows.append([label(method), _score(mean) + spread, *cells])
+        row = [label(method), _performance_cell(measures["performance"])]
+        for name, (_, formatted) in columns.items():
+            row.append(formatted(measures[name]["mean"]) if name in measures else "-")
+        rows.append(row)
     return rows
 
 
-def render_comparison(results: Summary, width: int) -> RenderableType:
-    """As many tables as it takes for no figure to be cut."""
-    names, *columns = zip(*table(results), strict=True)
-    label_width = min(max(map(len, names)), width // 2)
-    tables, room = [], 0
-    for header, *cells in columns:
-        needed = 2 + max(map(len, [*header.split(), *cells]))
+def _column_width(column: Column) -> int:
+    header, *cells = column
+    return max(len(text) for text in [*header.split(), *cells])  # a header can wrap
+
+
+def _groups_that_fit(columns: list[Column], width: int) -> list[list[Column]]:
+    """Split `columns`, in order, into groups of at most `width` characters or of one column."""
+    groups: list[list[Column]] = []
+    room = 0
+    for column in columns:
+        needed = _COLUMN_GAP + _column_width(column)
         if needed > room:
-            tables.append([names])
-            room = width - label_width
-        tables[-1].append((header, *cells))
+            groups.append([])
+            room = width
+        groups[-1].append(column)
         room -= needed
+    return groups
+
+
+def _notes(results: Summary) -> list[str]:
+    notes = []
+    for name, reference in results["references"].items():
+        if reference is None:
+            notes.append(
+                f"{name} was never learned or cannot be played, and is left out of the measures."
+            )
+    for method in results["methods"]:
+        share = method["measures"]["diverged"]["mean"]
+        if share:
+            notes.append(
+                f"{label(method)} diverged on {share:.0%} of its seeds, which count as random play."
+            )
+    return notes
+
+
+def render_comparison(results: Summary, width: int) -> RenderableType:
+    """The results for a terminal of `width` characters, in several tables if one is too wide."""
+    labels, *columns = zip(*table(results), strict=True)
+    label_width = min(max(len(text) for text in labels), width // 2)
     parts: list[RenderableType] = []
-    for group in tables:
+    for group in _groups_that_fit(columns, width - label_width):
         shown = blank_table()
         shown.add_column("method", overflow="fold", max_width=label_width)
-        for header, *cells in group[1:]:
-            widest = max(map(len, [*header.split(), *cells]))
-            shown.add_column(Text(header), justify="right", width=widest)
-        for row in list(zip(*group, strict=True))[1:]:
-            shown.add_row(*map(Text, row))
+        for column in group:
+            shown.add_column(Text(column[0]), justify="right", width=_column_width(column))
+        _header, *rows = zip(labels, *group, strict=True)
+        for row in rows:
+            shown.add_row(*(Text(cell) for cell in row))
         parts += [shown, ""]
-    notes = [
-        f"{name} was never learned or cannot be played, and is left out of the measures."
-        for name, reference in results["references"].items()
-        if reference is None
-    ]
-    notes += [
-        f"{label(method)} diverged on {share:.0%} of its seeds, which count as random play."
-        for method in results["methods"]
-        if (share := method["measures"]["diverged"]["mean"])
-    ]
-    return Group(*parts, *map(Text, notes))
+    parts += [Text(note) for note in _notes(results)]
+    return Group(*parts)
 
 
 def render_estimate(estimate: Summary) -> RenderableType:
-    shown, phases = blank_table(), estimate["phases"]
-    for header in ("phase", "jobs", "left", "minutes"):
-        shown.add_column(header, justify="left" if header == "phase" else "right")
-    total: Summary = {
-        key: sum(phase[key] for phase in phases) for key in ("jobs", "left", "seconds")
-    }
-    total["phase"] = "in all"
+    """A dry run's jobs and minutes, for each phase and in all."""
+    phases = estimate["phases"]
+    total: Summary = {"phase": "in all"}
+    for key in ("jobs", "left", "seconds"):
+        total[key] = sum(phase[key] for phase in phases)
+
+    shown = blank_table()
+    shown.add_column("phase", justify="left")
+    for header in ("jobs", "left", "minutes"):
+        shown.add_column(header, justify="right")
     for phase in [*phases, total]:
-        counts = (f"{phase[key]:,}" for key in ("jobs", "left"))
-        shown.add_row(phase["phase"], *counts, f"{phase['seconds'] / 60:,.1f}")
+        minutes = phase["seconds"] / 60
+        shown.add_row(phase["phase"], f"{phase['jobs']:,}", f"{phase['left']:,}", f"{minutes:,.1f}")
     note = (
         f"For {estimate['workers']} workers, on a recent CPU and an environment as quick as Hopper."
     )
     return Group(shown, "", note)
 
 
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
 def _latex(results: Summary) -> str:
-    header, *rows = ([cell.translate(_LATEX) for cell in row] for row in table(results))
-    header = [{r"χ\_T": r"$\chi_\mathcal{T}$", r"χ\_j": r"$\chi_j$"}.get(h, h) for h in header]
-    lines = [" & ".join(row) + r" \\" for row in (header, *rows)]
-    top = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"]
-    body = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
-    return "\n".join([*top, *body, r"\end{tabular}", ""])
+    escaped = [[cell.translate(_LATEX_ESCAPES) for cell in row] for row in table(results)]
+    header, *rows = escaped
+    alignment = "l" + "r" * (len(header) - 1)
+    lines = [
+        r"% needs \usepackage{booktabs}",
+        r"\begin{tabular}{" + alignment + "}",
+        r"\toprule",
+        _latex_row([_LATEX_HEADERS.get(cell, cell) for cell in header]),
+        r"\midrule",
+        *(_latex_row(row) for row in rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _csv(results: Summary) -> str:
@@ -129,18 +197,21 @@ def _csv(results: Summary) -> str:
         row = {key: line[key] for key in ("method", "keep", "online_seed", "seed")}
         if row["method"].startswith(("=", "+", "-", "@")):  # or a spreadsheet would compute it
             row["method"] = f"'{row['method']}"
-        cells = (
-            (f"normalised/{i}/{j}", s) for j, r in line["matrix"].items() for i, s in r.items()
-        )
-        rows.append(row | line["measures"] | dict(cells))
+        row |= line["measures"]
+        for after, scores in line["matrix"].items():
+            for task, score in scores.items():
+                row[f"normalised/{task}/{after}"] = score
+        rows.append(row)
+    field_names = list(dict.fromkeys(key for row in rows for key in row))
     file = io.StringIO()
-    writer = csv.DictWriter(file, list({key: None for row in rows for key in row}))
+    writer = csv.DictWriter(file, field_names)
     writer.writeheader()
     writer.writerows(rows)
     return file.getvalue()
 
 
 def write_comparison(results: Summary, out: Path) -> None:
+    """Write the results into `out` as JSON, CSV, a LaTeX table and three figures."""
     from blast_agent.reporting import comparison_figures as figures
     from blast_agent.reporting.drawing import drawn
 

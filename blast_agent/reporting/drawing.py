@@ -20,25 +20,28 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _LONGEST_LABEL = 44
+_DPI = 110
 
 
 def drawn(file_format: str, draw: Callable[..., Figure], *data: Any) -> bytes:
+    """The file of the figure `draw(*data)`, drawn in our style."""
     file = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(*data).savefig(file, format=file_format, dpi=110)
+        draw(*data).savefig(file, format=file_format, dpi=_DPI)
     return file.getvalue()
 
 
 def short(text: str) -> str:
+    """`text`, cut to a length that fits a label."""
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
 
 
 def panels(
-    titles: Sequence[str], size: tuple[float, float], most: int = 3, **sharing: Any
+    titles: Sequence[str], size: tuple[float, float], per_row: int = 3, **sharing: Any
 ) -> tuple[Figure, list[Any]]:
-    """A titled panel of `size` inches for each of `titles`, `most` in a row."""
-    columns = min(len(titles), most)
+    """A figure with a panel of `size` inches for each title. `sharing` goes to `subplots`."""
+    columns = min(len(titles), per_row)
     rows = math.ceil(len(titles) / columns)
     figure = Figure((size[0] * columns, size[1] * rows))
     axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
