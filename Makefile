@@ -5,7 +5,7 @@ READY := .venv/.ready
 #   make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
 
-.PHONY: setup demo test lint type bench metaworld homegrid
+.PHONY: setup demo test test-slow lint type bench metaworld homegrid
 
 setup: $(READY)
 
@@ -25,7 +25,10 @@ demo: $(READY)
 	@echo "  $(BIN)/blast-agent run envs/pendulum.toml --out runs/pendulum-$$(date +%Y%m%d-%H%M%S)"
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

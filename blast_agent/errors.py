@@ -14,15 +14,43 @@ class StorageError(BlastError):
 
 
 class FolderBusyError(StorageError):
-    """Another process is writing to the run folder, or nobody may."""
+    """Another process is using the run folder."""
+
+
+class ReadOnlyError(StorageError):
+    """This process may not write to the run folder."""
 
 
 class DamagedError(BlastError):
     """An array file of the run folder is missing, or is not what was written."""
 
 
+class StaleError(BlastError):
+    """The rows or λ that a job started from have changed since."""
+
+
 class DivergedError(BlastError):
     """A network's numbers stopped being finite."""
+
+
+class NameTakenError(BlastError):
+    """A task of that name exists, and has another environment or other parameters."""
+
+
+class WorkerLostError(BlastError):
+    """A worker process ended in the middle of a job."""
+
+
+class EnvError(BlastError):
+    """A task's environment raised an exception, ran out of time or ended its process."""
+
+    def __init__(self, task: str, cause: str):
+        super().__init__(task, cause)
+        self.task = task
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"the environment of task {self.task!r} {self.cause}"
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -33,6 +61,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}: {hint}"
 
 
+def describe(error: BaseException) -> str:
+    """An error's message, with its type unless the message was written for the user."""
+    return str(error) if isinstance(error, BlastError) else f"{type(error).__name__}: {error}"
+
+
 @contextmanager
 def explained(context: str) -> Iterator[None]:
     """Turn whatever a user's file or code raises into one message that says where."""
@@ -41,4 +74,4 @@ def explained(context: str) -> Iterator[None]:
     except BlastError:
         raise
     except Exception as error:
-        raise BlastError(f"{context}: {type(error).__name__}: {error}") from error
+        raise BlastError(f"{context}: {describe(error)}") from error

@@ -1,77 +1,70 @@
 """Memory: the public face of a run folder."""
 
-import json
 import math
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from blast_agent.core import tuning as tuner
-from blast_agent.core.intake import gather
-from blast_agent.core.training import train
+from blast_agent.core.commit import compact
+from blast_agent.core.intake import DEFAULT_ROLLOUT_STEPS, Sources
+from blast_agent.core.promotion import Retrained
+from blast_agent.core.tasks import TaskEnvFactory, plan_task
+from blast_agent.core.tuning import Tuned, read_history
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
-from blast_agent.errors import BlastError, FolderBusyError, unknown
-from blast_agent.pipeline import retraining
-from blast_agent.pipeline.boundaries import absorb, admit
-from blast_agent.pipeline.environments import TaskEnvFactory
-from blast_agent.pipeline.owner import owner_of
+from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.errors import BlastError, FolderBusyError, ReadOnlyError, unknown
 from blast_agent.policy import export
 from blast_agent.policy.memory_policy import MemoryPolicy
-from blast_agent.reporting import video
-from blast_agent.reporting.summary import Summary, heuristic_names, summarise
+from blast_agent.progress import waiting
+from blast_agent.recipe import PAPER
+from blast_agent.reporting.summary import Summary, summarise, why_pending
 from blast_agent.runtime.cluster import ray_workers
-from blast_agent.runtime.workers import Listener
+from blast_agent.runtime.jobs import Jobs
+from blast_agent.runtime.lock import writer_of
+from blast_agent.runtime.registry import scheduler_of
 from blast_agent.schema import given
-from blast_agent.seeds import derive, generator
-from blast_agent.selection.methods import find_pruner
+from blast_agent.seeds import generator
+from blast_agent.selection.methods import find_heuristics, find_pruner, resolve
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import RECIPES, Settings
-from blast_agent.store.files import unlinked
-from blast_agent.store.records import PolicyRecord, TaskRecord
+from blast_agent.settings import ConsolidationSettings, Settings
+from blast_agent.store.files import staged, unlinked, write_durably
+from blast_agent.store.records import PolicyRecord, Returns, TaskRecord, heuristic_names
 from blast_agent.tuning.posterior import DEFAULT_BETA, Posterior
-
-DEFAULT_ROLLOUT_STEPS = 50_000
-_CONSOLIDATION_ONLY = {
-    "prune",
-    "keep",
-    "pool",
-    "probes",
-    "budget",
-    "window",
-    "archive",
-    "heuristics",
-    "local_policy",
-    "eval_every",
-    "retrain",
-}
 
 
 class Memory:
-    """The tasks, global buffer and memory policy in `folder`.
+    """The tasks, global buffer and memory policy in a run folder.
 
-    `env_factory(task_params)` rebuilds the environments of tasks that another process recorded.
-    Every method first waits for consolidations that this process has under way.
+    A method that needs the tasks first consolidates those that are pending. Handles on the same
+    folder are independent: closing one leaves the others, and any `learn()`, as they are.
+
+    :param folder: The run folder. It is made by the first task that is added.
+    :param env_factory: Makes a task's environment from its `task_params`, for tasks that another
+        process recorded.
     """
 
     def __init__(self, folder: str | os.PathLike[str], env_factory: TaskEnvFactory | None = None):
-        self._owner = owner_of(folder)
-        self._folder = self._owner.folder
-        if env_factory:
-            self._owner.environments.factory = env_factory
+        self._scheduler = scheduler_of(folder)
+        self._folder = self._scheduler.folder
+        self._env_factory = env_factory
+        if env_factory and not self._scheduler.supplies.factory:
+            self._scheduler.supplies.set_factory(env_factory)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self._scheduler.interrupt()  # finished tasks are on disk, so nothing is waited for
+        else:
+            self.close()
+
+    # Reading
 
     @property
     def path(self) -> Path:
@@ -79,35 +72,106 @@ class Memory:
 
     @property
     def problems(self) -> list[str]:
-        """Failures of this process's background work."""
-        return list(self._owner.problems)
-
-    def on_progress(self, listener: Listener) -> None:
-        """`listener(stage, done, total)` is called from other threads as work proceeds."""
-        self._owner.listener = listener
+        """Every failure of background work on this folder, oldest first."""
+        failures = []
+        if self._folder.exists():
+            with self._folder.read() as catalog:
+                failures = catalog.failures
+        return list(dict.fromkeys(map(str, failures + self._scheduler.log.failures)))
 
     @property
     def tasks(self) -> list[TaskRecord]:
-        self._owner.settle()
+        """A record of each consolidated task."""
+        self._scheduler.finish_inbox()
+        for reason in self._why_stuck():
+            self._scheduler.log.say_once(reason)
         with self._folder.read() as catalog:
             return catalog.tasks
 
     def status(self) -> Summary:
-        self._owner.settle()
-        with self._folder.read() as catalog:
-            return summarise(catalog)
+        """What `status --json` prints. It waits for this process's work, and starts none."""
+        self._scheduler.finish_own_work()
+        return self._summary()
 
     def transitions(self, task: str | None = None) -> Transitions:
-        """The global buffer in task order, or one task's part of it."""
-        self._owner.settle()
+        """The global buffer, in the order of the tasks.
+
+        :param task: Gives only the rows of the task with this name.
+        """
+        self._scheduler.finish_inbox()
+        self._require_consolidated(task)
         with self._folder.read() as catalog:
-            tasks = catalog.tasks
+            tasks = self._require_tasks(catalog.tasks)
             parts = [catalog.kept_rows(t) for t in tasks if task in (None, t.name)]
-        if not tasks:
-            raise BlastError(f"{self.path} holds no task yet")
         if not parts:
             raise BlastError(unknown("task", task, [t.name for t in tasks]))
         return Transitions.concatenate(parts)
+
+    def policy(self, id: int | None = None) -> MemoryPolicy:
+        """A policy that covers every task, which is trained now if need be.
+
+        :param id: Gives the stored policy with this id instead.
+        """
+        if id is not None:
+            return self._stored_policy(id)[1]
+        self._scheduler.finish_inbox(wait_for_others=True)
+        self._require_consolidated()
+        with self._folder.read() as catalog:
+            if current := catalog.current:
+                return catalog.load_policy(current)
+        settings = self._settings({})
+        if settings.retrain == "never":
+            raise BlastError("no policy covers every task, and retrain is 'never': call retrain()")
+        jobs, retrying = self._jobs(settings), self._scheduler.retrying
+        with waiting("Training the memory policy"):
+            try:
+                with self._scheduler.command(after_retraining=True):
+                    retrying(partial(jobs.retrain_if_stale, settings))
+                    return self._stored_policy(None)[1]
+            except (FolderBusyError, ReadOnlyError):  # the caller still gets a policy
+                return retrying(partial(jobs.train_without_committing, settings))
+
+    def posterior(self, beta: float = DEFAULT_BETA) -> Posterior:
+        """What the trials so far say about λ.
+
+        :param beta: β in the likelihood exp(β(retention − 1)).
+        """
+        with self._folder.read() as catalog:
+            trials = catalog.trials
+            recipe = trials[-1].recipe if trials else catalog.settings.training
+            history = read_history(catalog, recipe)
+        with waiting("Fitting the posterior"):
+            return Posterior.of(history, beta)
+
+    def evaluate(
+        self,
+        policy: int | None = None,
+        *,
+        episodes: int | None = None,
+        episode_seconds: float | None = None,
+        seed: int | None = None,
+    ) -> Summary:
+        """`status()`, with a policy played on new episodes.
+
+        :param policy: The id of the policy; by default the promoted one.
+        :param episodes: How many to play on each task.
+        :param episode_seconds: The time limit of an episode.
+        :param seed: Seeds the episodes.
+        """
+        record, loaded = self._stored_policy(policy)
+        options = {"episodes": episodes, "episode_seconds": episode_seconds, "seed": seed}
+        settings = self._settings(options)
+        jobs = self._jobs(settings)
+        self._scheduler.supplies.retry_environments()
+        if not jobs.environments(settings):
+            raise BlastError(
+                "no task has an environment to play in: pass env_factory or --env-factory"
+            )
+        with waiting(f"Playing policy {record.id}"):
+            returns = self._scheduler.retrying(partial(jobs.evaluate, loaded, settings))
+        return self._summary(record, returns)
+
+    # Changing the memory
 
     def add(
         self,
@@ -123,39 +187,50 @@ class Memory:
         trust_pickle: bool = False,
         **settings: Any,
     ) -> TaskRecord:
-        """Consolidate `data`, or without it a rollout of `agent` in `env`. A known name extends."""
-        owner = self._owner
-        owner.settle()
-        # A new folder appears only with its first task, so that bad input leaves nothing behind.
-        with owner.writing() if self._folder.exists() else nullcontext():
-            task = {"name": name, "params": task_params, "reference": reference}
-            job = gather(
-                owner, task, data, env, agent, vec_normalize, rollout_steps, trust_pickle, settings
-            )
-            admit(owner, job.task, job.spaces, job.settings)
-            record = absorb(owner, job)
-        owner.boundaries += 1
-        if job.make_env:
-            owner.environments[name] = job.make_env
-        return record
+        """Consolidate a dataset, or an agent's rollout, as a task. Bad input changes nothing.
 
-    def _prepare(self, options: Mapping[str, Any]) -> Settings:
-        """The folder's settings with `options` on top; also rebuilds the tasks' environments."""
-        options = given(dict(options))
-        if misplaced := sorted(options.keys() & _CONSOLIDATION_ONLY):
-            raise BlastError(f"{misplaced[0]} is set when a task is consolidated, not afterwards")
-        self._owner.settle()
-        with self._folder.read() as catalog:
-            settings, tasks = catalog.settings, catalog.tasks
-        if not tasks:
-            raise BlastError(f"{self.path} holds no task yet")
-        if "recipe" in options:  # a recipe asked for by name is taken whole
-            settings = Settings(
-                seed=settings.seed, workers=settings.workers, retrain=settings.retrain
-            )
-        settings = settings.updated(**options)
-        self._owner.rebuild_environments()
-        return settings
+        :param data: A path, arrays, a Minari dataset or a replay buffer. Without it, `agent` is
+            rolled out in `env`.
+        :param name: The task's name. A known name extends that task.
+        :param env: What the task is measured on: an id, an `EnvDescription`, an environment or a
+            function that makes one.
+        :param agent: An SB3 model or its file. Without one, CQL is fitted to the data.
+        :param vec_normalize: The file of the agent's `VecNormalize` statistics.
+        :param rollout_steps: Without `data`, the rows for the agent to generate.
+        :param task_params: JSON that is stored with the task, and given to `env_factory`.
+        :param reference: The return that counts as 1.
+        :param trust_pickle: Allows a `.pkl` as `data`, although loading it can run any code.
+        :param settings: Those of docs/settings.md.
+        """
+        scheduler, supplies = self._scheduler, self._scheduler.supplies
+        resolved, methods = resolve(settings)
+        factory = self._env_factory or supplies.factory
+        planned = plan_task(name, env, task_params, reference, factory)
+        sources = Sources(data, agent, vec_normalize, rollout_steps, trust_pickle)
+        jobs = self._jobs(resolved)
+        scheduler.finish_inbox()
+        with scheduler.command(), waiting(f"Adding {name!r}"):
+            jobs.add(planned, sources, resolved, methods)
+            supplies.add_functions(methods.heuristics, {methods.pruner_name: methods.pruner})
+            if planned.env:
+                supplies.add_environment(name, planned.env)
+            with self._folder.read() as catalog:
+                return next(task for task in catalog.tasks if task.name == name)
+
+    def consolidate(self, *, heuristics: Any = None, pruner: Any = None) -> list[TaskRecord]:
+        """Finish every pending task, trying again those that failed, and return `tasks`.
+
+        :param heuristics: Functions of your own that a pending task names, or `file.py:function`.
+        :param pruner: Likewise, its pruner.
+        """
+        self._scheduler.supplies.add_functions(
+            find_heuristics(heuristics) if heuristics else {},
+            dict([find_pruner(pruner)]) if pruner else {},
+        )
+        self._scheduler.retry_entries()
+        self._scheduler.finish_inbox(wait_for_others=True)
+        self._require_consolidated()
+        return self.tasks
 
     def retrain(
         self,
@@ -165,22 +240,32 @@ class Memory:
         weights: Weights | Mapping[str, float] | None = None,
         tilt: float | None = None,
         **settings: Any,
-    ) -> retraining.Retrained:
+    ) -> Retrained:
         """Train a policy from scratch. It is promoted if it is the best to cover every task.
 
-        A `pruner`, `weights` (λ by heuristic) or a `tilt` first select the rows again.
+        A `pruner`, `weights` or a `tilt` first select the rows again, which lasts only with
+        promotion.
+
+        :param force: Promotes the policy even if it is no better.
+        :param pruner: A pruner's name, `file.py:function`, or a function.
+        :param weights: λ, as a share for each heuristic's name.
+        :param tilt: How strongly the tilted pruner follows λ; 0 is uniform sampling.
+        :param settings: Those of docs/settings.md, for this call alone.
         """
-        resolved = self._prepare(settings)
-        if pruner is None and settings.get("recipe"):
-            pruner = RECIPES[resolved.recipe].get("pruner")
+        resolved = self._settings(settings)
+        if pruner is None and settings.get("recipe") and resolved.recipe == "paper":
+            pruner = PAPER.pruner
         if pruner is not None:
             pruner, function = find_pruner(pruner)
-            self._owner.pruners[pruner] = function
-        chosen = None
-        if weights is not None or tilt is not None:
-            with self._folder.read() as catalog:
-                chosen = catalog.weights.changed(heuristic_names(catalog.tasks), weights, tilt)
-        return retraining.retrain(self._owner, resolved, weights=chosen, pruner=pruner, force=force)
+            self._scheduler.supplies.add_functions({}, {pruner: function})
+        jobs = self._jobs(resolved)
+        self._scheduler.supplies.retry_environments()
+        with self._scheduler.command(), waiting("Retraining"):
+            chosen = None
+            if weights is not None or tilt is not None:
+                with self._folder.read() as catalog:
+                    chosen = catalog.weights.changed(heuristic_names(catalog.tasks), weights, tilt)
+            return self._scheduler.retrying(partial(jobs.retrain, resolved, chosen, pruner, force))
 
     def tune(
         self,
@@ -189,103 +274,37 @@ class Memory:
         minutes: float | None = None,
         ray: str | None = None,
         **settings: Any,
-    ) -> tuner.Tuned:
-        """Search for a better λ. One that wins reselects the rows and gives a new policy.
+    ) -> Tuned:
+        """Search for a better λ. One that wins selects the rows again and gives a new policy.
 
-        It ends after `trials` or `minutes`, whichever come first. `ray` is a cluster's address.
+        :param trials: How many more trials to run.
+        :param minutes: Ends the search by then. Without `trials`, it uses all of that time.
+        :param ray: The address of a Ray cluster to run the trials on.
+        :param settings: Those of docs/settings.md, for this call alone.
         """
         if minutes is not None and not 0 < minutes < math.inf:
             raise BlastError(f"minutes must be a number above 0, not {minutes}")
         deadline = time.monotonic() + 60 * (minutes or math.inf)
-        resolved, owner = self._prepare({"trials": trials, **settings}), self._owner
-        count = math.inf if minutes and trials is None else resolved.trials
-        if not count:
+        resolved = self._settings({"trials": trials, **settings})
+        budget = math.inf if minutes and trials is None else resolved.trials
+        if not budget:
             raise BlastError("trials: give at least 1")
-        with owner.writing():
-            with self._folder.read() as catalog:
-                if reason := tuner.obstacle(retraining.read_problem(owner, catalog, resolved)):
-                    raise BlastError(f"cannot tune λ: {reason}")
-            local = nullcontext(owner.trainers(resolved.workers))
-            with local if ray is None else ray_workers(ray) as workers:
-                owner.improving.wait()
-                retraining.ensure_policy(owner, resolved)
-                parallel = settings.get("workers") or workers.count
-                found = tuner.best_weights(owner, resolved, workers, parallel, count, deadline)
-                return tuner.adopt(owner, resolved, found)
+        jobs, retrying = self._jobs(resolved), self._scheduler.retrying
+        with self._scheduler.command(after_retraining=True), waiting("Searching for λ"):
+            jobs.require_tunable(resolved)
+            cluster_workers = resolved.workers if settings.get("workers") else None
+            with ray_workers(ray, cluster_workers) if ray else nullcontext() as cluster:
+                retrying(partial(jobs.retrain_if_stale, resolved))
+                search = retrying(partial(jobs.search, resolved, budget, deadline, cluster))
+            return retrying(partial(jobs.adopt, resolved, search))
 
-    def posterior(self, beta: float = DEFAULT_BETA) -> Posterior:
-        """What the trials so far say about λ."""
-        self._owner.settle()
-        with self._folder.read() as catalog:
-            latest = [trial.recipe for trial in catalog.trials[-1:]] or [catalog.settings.training]
-            evidence = tuner.read_evidence(catalog, latest[0])
-        return Posterior.of(evidence, beta)
+    def compact(self) -> None:
+        """Drop the pools' unselected rows for good. λ can then no longer change those tasks."""
+        self._require_tasks(self.tasks)
+        with self._scheduler.command(), waiting("Compacting"):
+            self._scheduler.writer.commit(compact)
 
-    def _stored(self, policy_id: int | None) -> tuple[PolicyRecord, MemoryPolicy]:
-        self._owner.settle()
-        with self._folder.read() as catalog:
-            policies = {policy.id: policy for policy in catalog.policies}
-            if not policies:
-                raise BlastError(f"{self.path} has no memory policy yet: retrain makes one")
-            record = policies.get(max(policies) if policy_id is None else policy_id)
-            if record is None:
-                ids = f"{min(policies)} to {max(policies)}"
-                raise BlastError(f"there is no policy {policy_id}; the ids run from {ids}")
-            return record, retraining.load_policy(catalog, record)
-
-    def policy(self, id: int | None = None) -> MemoryPolicy:
-        """A policy that covers every task, trained now if need be; or the one with this `id`."""
-        if id is not None:
-            return self._stored(id)[1]
-        while True:
-            self._owner.settle()
-            with self._folder.read() as catalog:
-                if current := catalog.current:
-                    return retraining.load_policy(catalog, current)
-            settings = self._prepare({})
-            if settings.retrain == "never":
-                raise BlastError(
-                    "no policy covers every task, and retrain is 'never': call retrain()"
-                )
-            try:
-                retraining.ensure_policy(self._owner, settings)
-            except FolderBusyError:  # the caller still gets a policy, though the folder does not
-                with self._folder.read() as catalog:
-                    problem = retraining.read_problem(self._owner, catalog, settings)
-                return self._owner.trainers(1).run(train, problem, None).policy
-
-    def evaluate(
-        self, policy: int | None = None, *, episodes: int | None = None, seed: int | None = None
-    ) -> Summary:
-        """`status()`, with the promoted or the given policy played on new episodes."""
-        record, loaded = self._stored(policy)
-        settings = self._prepare({"episodes": episodes, "seed": seed})
-        environments = self._owner.environments.of(self.tasks)
-        if not environments:
-            raise BlastError(
-                "no task has an environment to play in: pass env_factory or --env-factory"
-            )
-        workers, count = self._owner.trainers(settings.workers), settings.training.episodes
-        returns = retraining.measure(
-            workers, loaded, environments, count, derive(settings.seed, "eval")
-        )
-        with self._folder.read() as catalog:
-            return summarise(catalog, record, returns)
-
-    def record_videos(
-        self, directory: str | os.PathLike[str], policy: int | None = None, seed: int = 0
-    ) -> list[Path]:
-        """Film one episode on each task that has an environment."""
-        loaded, files = self._stored(policy)[1], []
-        workers = self._owner.trainers(self._prepare({}).workers)
-        for position, (name, make_env) in enumerate(
-            self._owner.environments.of(self.tasks).items(), 1
-        ):
-            files.append(video.video_path(Path(directory).absolute(), position, name))
-            workers.run(
-                video.record, loaded.for_task(name), make_env, files[-1], derive(seed, "video")
-            )
-        return files
+    # Taking it elsewhere
 
     def export(
         self,
@@ -297,86 +316,143 @@ class Memory:
     ) -> dict[str, Any]:
         """Write the policy, the global buffer and a manifest, which is also returned.
 
-        Unless an id is given, the policy covers every task. `task` is for `context="task"`.
+        :param out: A folder that holds no export yet. A failure leaves no file in it.
+        :param formats: Any of `onnx`, `torch` and `hdf5`.
+        :param policy: The id of the policy; by default one that covers every task.
+        :param task: The task to fix, for a policy with `context="task"`.
         """
-        out = Path(out)
-        export.check_request(formats, out)
-        manifest: dict[str, Any] = {"files": {name: export.FILES[name] for name in formats}}
-        tasks = self.tasks
-        # Staged, so that a failure leaves nothing that looks like a finished export.
-        with tempfile.TemporaryDirectory() as staging:
-            if set(formats) != {"hdf5"}:
-                chosen = self.policy(policy)
-                chosen = chosen.for_task(task) if task else chosen
-                export.write_policy(chosen, formats, Path(staging))
-                manifest |= export.describe_policy(chosen)
-            if "hdf5" in formats:
-                export.write_buffer(
-                    {t.name: self.transitions(t.name) for t in tasks}, Path(staging)
-                )
-            (Path(staging) / export.MANIFEST).write_text(json.dumps(manifest, indent=2))
-            out.mkdir(parents=True, exist_ok=True)
-            for file in (*manifest["files"].values(), export.MANIFEST):
-                shutil.move(Path(staging) / file, out / file)
-        return manifest
+        export.check_request(formats, Path(out))
+        chosen, buffer = None, None
+        if set(formats) != {"hdf5"}:
+            chosen = self.policy(policy)
+            chosen = chosen.for_task(task) if task else chosen
+        if "hdf5" in formats:
+            tasks = self.tasks
+            self._require_consolidated()
+            buffer = {t.name: self.transitions(t.name) for t in self._require_tasks(tasks)}
+        with waiting("Exporting"), staged(Path(out)) as scratch:
+            return export.write_all(scratch, formats, chosen, buffer)
 
     def report(
         self,
         out: str | os.PathLike[str] | None = None,
         comparison: str | os.PathLike[str] | None = None,
     ) -> Path:
-        """Write the HTML page, by default into the folder. `comparison` is `compare`'s `out`."""
+        """Write one HTML page about the memory, and return its path.
+
+        :param out: The page's file; by default `report.html` in the folder.
+        :param comparison: The `out` folder of a `compare`, whose results are shown too.
+        """
         from blast_agent.reporting.page import page
 
-        if not self.tasks:
-            raise BlastError(f"{self.path} holds no task yet")
+        self._require_tasks(self.tasks)
         file = Path(out).expanduser() if out else unlinked(self.path / "report.html")
         if file.suffix.lower() not in (".html", ".htm"):
             raise BlastError(f"{file} should end in .html")
         posterior = self.posterior() if self.status()["trials"] else None
-        with self._folder.read() as catalog:
-            text = page(
-                self.path.name, catalog, posterior, Path(comparison) if comparison else None
-            )
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        with waiting("Drawing the report"):
+            text = page(self._folder, posterior, Path(comparison) if comparison else None)
+        write_durably(file, text.encode())
         return file
+
+    def record_videos(
+        self, directory: str | os.PathLike[str], policy: int | None = None, seed: int = 0
+    ) -> list[Path]:
+        """Film one episode on each task that has an environment, and return the files.
+
+        :param directory: Where to write them.
+        :param policy: The id of the policy; by default the promoted one.
+        :param seed: Seeds the episodes.
+        """
+        loaded, settings = self._stored_policy(policy)[1], self._settings({})
+        jobs = self._jobs(settings)
+        with waiting("Filming"):
+            filming = partial(jobs.film, loaded, settings, Path(directory).absolute(), seed)
+            return self._scheduler.retrying(filming)
 
     def initialise(
         self, model: Any, *, task: str | None = None, updates: int = 2000, seed: int = 0
     ) -> None:
-        """Train an SB3 model's actor to act as the memory policy does, on every task or on one."""
+        """Train an SB3 model's actor to act as the memory policy does.
+
+        :param model: The model, whose critic is left as it is.
+        :param task: Uses only this task's rows; by default those of every task.
+        :param updates: The number of gradient steps.
+        :param seed: Seeds the choice of rows.
+        """
         from blast_agent.sb3.warm_start import distil
 
         policy = self.policy()
         policy.spaces.in_sb3.require(Spaces.of(model, policy.spaces.frame_stack), "the model")
         rows = self.transitions(task)
-        distil(model, policy.for_task(task) if task else policy, rows, updates, generator(seed))
+        with waiting("Teaching the model"):
+            distil(model, policy.for_task(task) if task else policy, rows, updates, generator(seed))
 
-    def compact(self) -> None:
-        """Drop the pools' unselected rows for good. λ can then no longer change those tasks."""
-        self.tasks  # noqa: B018 - refuses a folder that is not a memory
-        with self._owner.writing():
-            self._owner.wait()
-            with self._folder.write() as catalog:
-                for task in catalog.tasks:
-                    rows = catalog.kept_rows(task)
-                    changes = {
-                        "pool": catalog.save_pool(rows),
-                        "pool_rows": len(rows),
-                        "frozen": True,
-                    }
-                    catalog.put_task(task.model_copy(update=changes), np.arange(len(rows)))
-            self._folder.sweep()
+    # Background work
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for background work. False if some is left after `timeout` seconds."""
-        return self._owner.wait(timeout)
+        """Wait for background work, and return whether it has all ended.
+
+        :param timeout: The most seconds to wait.
+        """
+        return self._scheduler.wait(math.inf if timeout is None else timeout)
 
     def close(self, timeout: float = 0) -> None:
-        """Finish consolidating, give retraining and tuning `timeout` seconds, then stop."""
-        self._owner.deadline = time.monotonic() + timeout
-        try:
-            self._owner.wait(timeout if math.isfinite(timeout) else None)
-        finally:
-            self._owner.close()
+        """Finish consolidating, and end the workers unless another handle needs them.
+
+        :param timeout: Seconds for the retraining and tuning that this handle's callback began.
+        """
+        self._scheduler.close(self, timeout)
+
+    # Helpers
+
+    def _summary(
+        self, policy: PolicyRecord | None = None, returns: Mapping[str, Returns] | None = None
+    ) -> Summary:
+        with self._folder.read() as catalog:
+            summary = summarise(catalog, writer_of(self.path), policy, returns)
+        unwritten = [str(failure) for failure in self._scheduler.log.failures]
+        return summary | {"problems": list(dict.fromkeys(summary["problems"] + unwritten))}
+
+    def _require_tasks(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
+        if not tasks:
+            raise BlastError(f"{self.path} holds no task yet")
+        return tasks
+
+    def _why_stuck(self, task: str | None = None) -> list[str]:
+        """What keeps pending tasks, or the one called `task`, from being consolidated here."""
+        entries = [e for e in self._scheduler.stuck_entries() if task in (None, e.task.name)]
+        return [why_pending(entry, self._scheduler.log.failures) for entry in entries]
+
+    def _require_consolidated(self, task: str | None = None) -> None:
+        if reasons := self._why_stuck(task):
+            raise BlastError(reasons[0])
+
+    def _settings(self, options: Mapping[str, Any]) -> Settings:
+        """The folder's settings, with one call's `options` on top."""
+        options = given(dict(options))
+        if misplaced := sorted(options.keys() & ConsolidationSettings.model_fields.keys()):
+            raise BlastError(f"{misplaced[0]} is set when a task is consolidated, not afterwards")
+        self._require_tasks(self.tasks)
+        with self._folder.read() as catalog:
+            settings = catalog.settings
+        if "recipe" in options:  # a recipe that is asked for by name is taken whole
+            kept = settings.model_dump(include={"seed", "workers", "retrain", "episode_seconds"})
+            settings = Settings(**kept)
+        return settings.updated(**options)
+
+    def _jobs(self, settings: Settings) -> Jobs:
+        self._scheduler.supplies.copy_factory()
+        factory = EnvSnapshot.of(self._env_factory) if self._env_factory else None
+        return self._scheduler.jobs(settings.workers, factory=factory)
+
+    def _stored_policy(self, policy_id: int | None) -> tuple[PolicyRecord, MemoryPolicy]:
+        with self._folder.read() as catalog:
+            policies = {policy.id: policy for policy in catalog.policies}
+            if not policies:
+                raise BlastError(f"{self.path} has no memory policy yet: retrain makes one")
+            record = policies.get(max(policies) if policy_id is None else policy_id)
+            if record is None:
+                ids = f"{min(policies)} to {max(policies)}"
+                raise BlastError(f"there is no policy {policy_id}; the ids run from {ids}")
+            return record, catalog.load_policy(record)

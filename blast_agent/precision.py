@@ -5,7 +5,7 @@ from typing import get_args
 import torch
 
 from blast_agent.errors import BlastError, unknown
-from blast_agent.settings import Precision
+from blast_agent.recipe import Precision
 
 
 def hidden_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -1,94 +1,26 @@
-"""How a memory consolidates, retrains and tunes: one set of names for flags, files and the API."""
+"""The one config: the same names and descriptions serve flags, stream files and the API."""
 
-import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, model_validator
 
 from blast_agent.errors import BlastError
+from blast_agent.recipe import Algorithm, Context, Precision, Recipe, recipe_for
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given, parse_count
 
-Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
-Algorithm = Annotated[Literal["cql", "bc", "plain-cql", "iql", "td3+bc", "dt"], Lowercase]
 Boundaries = Annotated[Literal["announced", "detect"], Lowercase]
-Precision = Literal["auto", "bf16", "fp32"]
-Episodes = Annotated[int, Field(ge=2, le=10_000)]
 
 PAPER_HEURISTICS = ("fatality", "quantization", "weight_pruning", "coverage")
 HEURISTIC_NAMES = (*PAPER_HEURISTICS, "closeness")
+PRUNER_NAMES = ("tilted", "gradient", "top-k", "uniform")
 
-CLONING_UPDATES_PER_TASK = 2500
 MAX_PROBES = 64
 TRANSFORMER_WINDOW = 10
 _LABELLED_STATES = 32_000  # for each task; probes make up what its kept rows lack of this
-_PROBES_UNDER_BUDGET = 16  # which may later leave a task far fewer rows
-_POOL_MULTIPLE, _AMPLE_POOL = 4, 20_000
-_SCREENING_SHARE = 0.4
-
-
-class Recipe(Schema):
-    """Everything that decides how a policy is trained from rows and measured."""
-
-    algo: Algorithm = "cql"
-    context: Context = "belief"
-    anchor: float = 10.0
-    cloning_updates: int | None = None
-    updates: int = 300
-    batch_size: int = 256
-    action_samples: int = 2
-    actor_learning_rate: float = 2e-5  # after cloning, larger steps only add noise
-    actor_hidden: tuple[int, ...] = (256, 256, 256)  # it has several local policies to hold
-    critic_hidden: tuple[int, ...] = (256, 256)
-    checkpoint_every: int | None = None
-    restarts: int = 4
-    episodes: int = 20
-    pruner: str = "tilted"
-    precision: Precision = "auto"
-    device: str = "cpu"
-
-    def cloning_for(self, tasks: int) -> int:
-        own = self.cloning_updates
-        return CLONING_UPDATES_PER_TASK * tasks if own is None else own
-
-    def require_actions(self, discrete: bool) -> None:
-        if discrete and self.algo in ("iql", "td3+bc"):
-            raise BlastError(f"algo {self.algo} needs continuous actions")
-
-    def screening(self, tasks: int) -> Self:
-        """A cheap stand-in that ranks selections much as this recipe does."""
-        cloning = math.ceil(self.cloning_for(tasks) * _SCREENING_SHARE)
-        changes = {"algo": "bc", "cloning_updates": cloning}
-        if not (self.anchor and cloning):
-            changes = {"updates": math.ceil(self.updates * _SCREENING_SHARE)}
-        return self.model_copy(update=changes | {"restarts": 0, "checkpoint_every": None})
-
-
-RECIPES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "paper": {
-        "context": "none",
-        "anchor": 0.0,
-        "updates": 40_000,
-        "batch_size": 512,
-        "actor_learning_rate": 1e-4,
-        "action_samples": 10,
-        "checkpoint_every": 2_000,
-        "restarts": 0,
-        "actor_hidden": (256, 256),
-        "episodes": 100,
-        "pruner": "gradient",
-    },
-}
-
-
-# These learn from the logged actions alone, and get as many candidates as CQL's restarts give it.
-_UNANCHORED = {"anchor": 0.0, "restarts": 0, "updates": 5000, "actor_learning_rate": 1e-3}
-_ALGORITHMS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("plain-cql", "iql", "td3+bc"), _UNANCHORED),
-    "dt": _UNANCHORED | {"updates": 3000, "batch_size": 64, "actor_hidden": (64, 64)},
-}
-_CHECKPOINTS = 5
+_PROBES_UNDER_BUDGET = 16  # a budget may later leave a task far fewer rows
+_POOL_MULTIPLE = 4  # of the kept rows
+_AMPLE_POOL = 20_000  # rows
 
 
 class Budget(Schema):
@@ -120,37 +52,99 @@ class Budget(Schema):
         return f"{self.rows:,} rows" if self.rows else f"{self.bytes:,} bytes"
 
 
-class Settings(Schema):
-    """What users choose. None means the recipe's own value."""
+class ConsolidationSettings(Schema):
+    """What happens at a task's boundary. These cannot be changed afterwards."""
 
-    seed: Count = 0
+    prune: float = Field(default=0.9, description="ρ, the share of the rows seen to drop.")
+    keep: PositiveCount | None = Field(
+        default=None, description="Rows to keep for each task, instead of prune."
+    )
+    pool: Annotated[float, Field(ge=1)] | None = Field(
+        default=None,
+        description="Rows left on disk for tuning, as a multiple of those kept (4 or more).",
+    )
+    probes: Annotated[int, Field(ge=0, le=MAX_PROBES)] | None = Field(
+        default=None,
+        description="Nearby states whose action each row also keeps (more for fewer rows).",
+    )
+    window: Annotated[int, Field(ge=1, le=1000)] | None = Field(
+        default=None, description="Consecutive rows that are kept together (1, or 10 for dt)."
+    )
+    archive: bool = Field(
+        default=False, description="Also keep each whole local buffer and its agent, for compare."
+    )
+    budget: Budget | None = Field(
+        default=None, description="A bound on the memory, in rows (100k) or bytes (50MB)."
+    )
+    heuristics: Annotated[tuple[str, ...], Field(min_length=1)] = Field(
+        default=HEURISTIC_NAMES,
+        description="The heuristics that score rows: names or FILE.py:FUNCTION.",
+    )
+    local_policy: Annotated[Literal["best", "last"], Lowercase] = Field(
+        default="best", description="Remember the best policy measured during a task, or the last."
+    )
+    eval_every: PositiveCount = Field(
+        default=10_000, description="Steps between measurements of the live learner."
+    )
+    retrain: Annotated[Literal["boundary", "demand", "never"], Lowercase] = Field(
+        default="boundary",
+        description="When to train the memory policy: after each boundary, on demand, "
+        "or never unless you call retrain.",
+    )
 
-    prune: float = 0.9
-    keep: PositiveCount | None = None
-    pool: Annotated[float, Field(ge=1)] | None = None
-    probes: Annotated[int, Field(ge=0, le=MAX_PROBES)] | None = None
-    window: Annotated[int, Field(ge=1, le=1000)] | None = None
-    archive: bool = False
-    budget: Budget | None = None
-    pruner: str | None = None
-    heuristics: Annotated[tuple[str, ...], Field(min_length=1)] = HEURISTIC_NAMES
-    local_policy: Annotated[Literal["best", "last"], Lowercase] = "best"
 
-    retrain: Annotated[Literal["boundary", "demand", "never"], Lowercase] = "boundary"
-    recipe: Annotated[Literal["default", "paper"], Lowercase] = "default"
-    algo: Algorithm | None = None
-    context: Context | None = None
-    anchor: Annotated[float, Field(ge=0)] | None = None
-    cloning_updates: Count | None = None
-    updates: PositiveCount | None = None
-    restarts: Annotated[int, Field(ge=0, le=100)] | None = None
-    precision: Precision = "auto"
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+class Settings(ConsolidationSettings):
+    """Everything that users choose. None leaves the value to the recipe."""
 
-    trials: Count = 24
-    workers: Annotated[int, Field(ge=1, le=256)] | None = None
-    episodes: Episodes | None = None
-    eval_every: PositiveCount = 10_000
+    pruner: str | None = Field(
+        default=None,
+        description="tilted (the default), gradient, top-k, uniform or FILE.py:FUNCTION.",
+    )
+    recipe: Annotated[Literal["default", "paper"], Lowercase] = Field(
+        default="default",
+        description="default, or paper for the paper's heuristics, pruner and training.",
+    )
+    algo: Algorithm | None = Field(
+        default=None,
+        description="The offline learner: cql (the default), bc, plain-cql, iql, td3+bc, dt.",
+    )
+    context: Context | None = Field(
+        default=None,
+        description="What the policy knows of its task: belief (the default), history, task, none.",
+    )
+    anchor: Annotated[float, Field(ge=0)] | None = Field(
+        default=None, description="The weight of cloning in CQL's loss (10); 0 is plain CQL."
+    )
+    cloning_updates: Count | None = Field(
+        default=None, description="Updates of cloning before CQL (2,500 for each task)."
+    )
+    updates: PositiveCount | None = Field(
+        default=None, description="Updates of the offline learner (300 for cql)."
+    )
+    restarts: Annotated[int, Field(ge=0, le=100)] | None = Field(
+        default=None, description="The most warm restarts for a policy that falls short (4)."
+    )
+    trials: Count = Field(
+        default=24, description="Trials in a search for λ; 0 turns the search off."
+    )
+    episodes: Annotated[int, Field(ge=2, le=10_000)] | None = Field(
+        default=None, description="Episodes for each reported return, reference and promotion (20)."
+    )
+    episode_seconds: Annotated[float, Field(gt=0)] = Field(
+        default=60, description="Seconds that an environment may take for one episode."
+    )
+    seed: Count = Field(default=0, description="Seeds everything random.")
+    workers: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        default=None,
+        description="Worker processes for training and playing (the cores, at most 4).",
+    )
+    precision: Precision = Field(
+        default="auto",
+        description="Of hidden layers: bf16, fp32, or auto for bf16 where a CPU has it.",
+    )
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = Field(
+        default="cpu", description="cpu, cuda or cuda:N."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -169,20 +163,21 @@ class Settings(Schema):
 
     @property
     def training(self) -> Recipe:
-        own = {key: value for key, value in self if key in Recipe.model_fields}
-        algorithm = _ALGORITHMS.get(self.algo or "cql", {})
-        recipe = algorithm | RECIPES[self.recipe] | given(own)
-        if algorithm:
-            recipe |= {"anchor": 0.0, "restarts": 0}
-            recipe.setdefault("checkpoint_every", math.ceil(recipe["updates"] / _CHECKPOINTS))
-        if self.algo == "dt" and self.context != "task":  # its window is its context
-            recipe["context"] = "none"
-        return Recipe(**recipe)
+        choices = {name: value for name, value in self if name in Recipe.model_fields}
+        return recipe_for(self.recipe, given(choices))
 
     @property
     def for_fitted_agent(self) -> Recipe:
-        """The CQL that replaces an agent or a Q-function that is not at hand."""
+        """The CQL that is fitted to a task's rows when its agent or Q-function is missing."""
         return self.updated(algo="cql", context="none").training
+
+    @property
+    def user_functions(self) -> list[str]:
+        """The heuristics and the pruner that are not built in, as "heuristic NAME"."""
+        names = [f"heuristic {name}" for name in self.heuristics if name not in HEURISTIC_NAMES]
+        if self.pruner and self.pruner not in PRUNER_NAMES:
+            names.append(f"pruner {self.pruner}")
+        return names
 
     @property
     def rows_per_window(self) -> int:
@@ -199,5 +194,7 @@ class Settings(Schema):
     def probes_for(self, rows_kept: int) -> int:
         if self.probes is not None:
             return self.probes
-        count = max(_LABELLED_STATES // rows_kept, _PROBES_UNDER_BUDGET if self.budget else 0)
-        return min(count, MAX_PROBES) if self.training.anchor else 0
+        if not self.training.anchor:  # only cloning uses them
+            return 0
+        least = _PROBES_UNDER_BUDGET if self.budget else 0
+        return min(max(_LABELLED_STATES // rows_kept, least), MAX_PROBES)

@@ -1,20 +1,29 @@
 """Small real environments, and a witness that records what they did."""
 
+import io
 import json
+import re
+import resource
+import select
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+from blast_agent.cli.app import run_command
 from blast_agent.data.transitions import Transitions, each, rows_of
+from blast_agent.runtime import registry
 
 ROOT = Path(__file__).parent.parent
+DEADLINE = 600  # seconds; generous, because other programs may be filling the cores
 QUICK = {"cloning_updates": 400, "updates": 20, "episodes": 8, "restarts": 0}
 TINY = {"cloning_updates": 5, "updates": 2, "episodes": 2, "restarts": 0}
 
@@ -122,13 +131,41 @@ def skip_without_its_extra(env_id):
 
 def python(*arguments, status=0, **options):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
-def cli(*arguments, **options):
-    return python("-m", "blast_agent", *arguments, **options)
+@contextmanager
+def another_process():
+    """Memories opened inside share only the disk with those outside, and end as if killed."""
+    outer, registry._schedulers = registry._schedulers, {}
+    try:
+        yield
+    finally:
+        registry.stop_all()
+        registry._schedulers = outer
+
+
+def cli(*arguments, status=0, cwd="."):
+    """Runs a command in this process, which saves the seconds that importing torch takes."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with (
+        another_process(),
+        chdir(cwd),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ended,
+    ):
+        run_command([str(argument) for argument in arguments])
+    assert ended.value.code == status, stdout.getvalue() + stderr.getvalue()
+    # A busy machine can add lines of progress to any command.
+    messages = [line for line in stderr.getvalue().splitlines(True) if not is_progress(line)]
+    return SimpleNamespace(stdout=stdout.getvalue(), stderr="".join(messages))
+
+
+def is_progress(line):
+    return re.search(r" \(\d+ s\)(;|$)", line) is not None
 
 
 def cli_json(*arguments, **options):
@@ -145,21 +182,55 @@ def logged(directory):
 
 @contextmanager
 def running(arguments, cwd):
+    """Python in a process group of its own. `process.errors()` is its standard error so far."""
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(
-        command, cwd=cwd, start_new_session=True, stderr=subprocess.PIPE, text=True
-    ) as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.NamedTemporaryFile() as stderr,
+        subprocess.Popen(
+            command, cwd=cwd, start_new_session=True, stderr=stderr, **pipes
+        ) as process,
+    ):
+        process.errors = Path(stderr.name).read_text
         try:
             yield process
         finally:
             process.kill()
 
 
+def wait_until(condition, process, explanation=None):
+    """For what another process does, and gives no signal of. Fails if that process ends first."""
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.02)
+            assert condition(), f"the process ended first: {(explanation or process.errors)()}"
+        assert time.monotonic() < deadline, (explanation or process.errors)()
+
+
 def wait_for(folder, condition, process):
-    while process.poll() is None:
-        if folder.exists():
-            with folder.read() as catalog:
-                if condition(catalog):
-                    return
-        time.sleep(0.02)
-    pytest.fail(f"the process ended first: {process.stderr.read()}")
+    """Until `condition(catalog)` holds."""
+
+    def holds():
+        if not folder.exists():
+            return False
+        with folder.read() as catalog:
+            return condition(catalog)
+
+    wait_until(holds, process)
+
+
+def next_line(process):
+    assert select.select([process.stdout], [], [], DEADLINE)[0], process.errors()
+    return process.stdout.readline().strip() or pytest.fail(process.errors())
+
+
+@contextmanager
+def files_limited_to(size):
+    """Writes past `size` fail as they do on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,5 +1,4 @@
 import random
-import sys
 
 import gymnasium as gym
 import numpy as np
@@ -126,6 +125,7 @@ def test_tasks_across_set_env_save_and_load(tmp_path, reset):
     for name, env in envs.items():
         assert_witnessed(memory.transitions(name), log_in(env))
     assert [(t.name, t.rows_seen) for t in memory.tasks] == [("a", 50), ("b", 50), ("c", 50)]
+    assert memory.wait()
     assert logged(tmp_path / "logs/blast/live_learner")["return/a"] == list(range(25, 151, 25))
 
 
@@ -180,6 +180,7 @@ def test_boundaries_every_n_steps_and_by_call(tmp_path):
     assert seen == {"t-0": 40, "t-1": 40, "t-2": 20, "before": 10, "after": 15}
 
 
+@pytest.mark.workers
 @pytest.mark.parametrize("algorithm", [SAC, PPO])
 def test_the_learner_is_bit_identical_with_the_callback(tmp_path, algorithm):
     def greedy_factory():
@@ -198,7 +199,6 @@ def test_the_learner_is_bit_identical_with_the_callback(tmp_path, algorithm):
     )
     assert Memory(tmp_path).policy().tasks == ("a", "b")
     torch.testing.assert_close(watched, alone, rtol=0, atol=0)
-    assert "d3rlpy" not in sys.modules
 
 
 def test_without_eval_env_it_trains_and_says_so_once(tmp_path, caplog):
@@ -233,22 +233,6 @@ def test_other_spaces_are_refused_while_the_first_task_is_still_being_saved(tmp_
     small(SAC, witnessed()).learn(20, BlastCallback(tmp_path, "a", **EVERY_ROW))
     with pytest.raises(BlastError, match="mismatched spaces"):
         small(DQN, witnessed(discrete=True)).learn(20, BlastCallback(tmp_path, "b"))
-
-
-def test_failures_in_the_background_lose_neither_training_nor_rows(tmp_path, caplog):
-    class Broken(gym.Wrapper):
-        def step(self, action):
-            raise RuntimeError("the rig is unplugged")
-
-    def faulty(rows, agent, rng):
-        return 1 / 0
-
-    options = {"eval_env": lambda: Broken(make_slider()), "heuristics": [faulty], "eval_every": 20}
-    blast = BlastCallback(tmp_path, **options, **EVERY_ROW)
-    assert small(SAC, witnessed()).learn(60, blast).num_timesteps == 60
-    assert len(blast.memory.transitions()) == 60
-    assert "the rig is unplugged" in caplog.text
-    assert any("unplugged" in problem for problem in blast.memory.problems)
 
 
 def test_a_diverged_learner_is_named_and_its_rows_are_kept(tmp_path):

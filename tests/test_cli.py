@@ -4,7 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import ROOT, cli, cli_json, expert_data, logged, python
+from support import DEADLINE, ROOT, cli, cli_json, expert_data, logged, python
 
 from blast_agent import Memory
 
@@ -51,6 +51,8 @@ def written(tmp_path, text):
     return tmp_path / "stream.toml"
 
 
+@pytest.mark.workers
+@pytest.mark.slow
 def test_the_live_learner_forgets_and_the_memory_policy_does_not(tmp_path):
     printed = cli("run", written(tmp_path, PENDULUM), "--out", "my run", cwd=tmp_path).stdout
     out = tmp_path / "my run"
@@ -77,7 +79,12 @@ def test_the_live_learner_forgets_and_the_memory_policy_does_not(tmp_path):
 
     pasted = next(line for line in printed.splitlines() if " eval " in line)
     shown = subprocess.run(
-        shlex.split(pasted), cwd=tmp_path, capture_output=True, text=True, check=True
+        shlex.split(pasted),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=DEADLINE,
     )
     assert "memory policy" in shown.stdout
     cli("eval", out, "--min-retention", 0.8)
@@ -133,7 +140,16 @@ def test_discrete_actions_get_dqn(tmp_path):
         ("add x stream.toml --name a", "not an HDF5"),
         *(
             (f"{name} x", "not a run folder")
-            for name in ("status", "retrain", "tune", "posterior", "eval", "export", "compact")
+            for name in (
+                "status",
+                "retrain",
+                "tune",
+                "posterior",
+                "eval",
+                "export",
+                "compact",
+                "consolidate",
+            )
         ),
     ],
 )

@@ -8,13 +8,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from support import cli, make_slider
+from support import DEADLINE, cli, make_slider, wait_until
 
 from blast_agent import Memory
 
@@ -28,7 +27,9 @@ def make(params):
     if node := os.environ.get("NODE"):
         pathlib.Path({marks!r}, node).touch()
         time.sleep(600 * (node == "second"))
-        while not pathlib.Path({marks!r}, "second").exists():  # or the head may do all the work
+        for _ in range(6000):  # for the second node, or the head may do all the work
+            if pathlib.Path({marks!r}, "second").exists():
+                break
             time.sleep(0.1)
     return make_slider(params)
 """
@@ -46,13 +47,6 @@ def kill_tree(process):
             with suppress(psutil.NoSuchProcess):
                 member.kill()
     process.wait()
-
-
-def wait_until(condition, process, explanation=str):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, explanation()
-        time.sleep(0.1)
 
 
 @pytest.fixture
@@ -87,20 +81,22 @@ def cluster():
         yield address, start("second", "127.0.0.3", f"--address={address}"), environment
 
 
+@pytest.mark.slow
 def test_trials_run_on_both_nodes_and_survive_the_loss_of_one(cluster, memory, tmp_path):
     address, second, environment = cluster
     twin = Memory(shutil.copytree(memory.path, tmp_path / "twin"), make_slider)
     support = str(Path(__file__).with_name("support.py"))
     (tmp_path / "envs.py").write_text(FACTORY.format(support=support, marks=str(tmp_path)))
     arguments = ["tune", memory.path, "--trials", 4, "--ray", address, "--json"]
+    arguments += ["--episode-seconds", DEADLINE]
     arguments += ["--env-factory", tmp_path / "envs.py:make"]
     command = [sys.executable, "-m", "blast_agent", *map(str, arguments)]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as tuning:
         try:
-            wait_until((tmp_path / "second").exists, tuning)
+            wait_until((tmp_path / "second").exists, tuning, str)
             (tmp_path / "envs.py").unlink()  # nodes cannot count on the caller's files
             kill_tree(second)
-            printed, _ = tuning.communicate(timeout=300)
+            printed, _ = tuning.communicate(timeout=DEADLINE)
         finally:
             tuning.kill()
     trials = json.loads(printed)["trials"]

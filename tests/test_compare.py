@@ -3,11 +3,22 @@ import json
 import re
 import shutil
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
 from stable_baselines3 import SAC
-from support import TINY, cli, cli_json, expert_data, make_slider, running, wait_for
+from support import (
+    DEADLINE,
+    TINY,
+    cli,
+    cli_json,
+    expert_data,
+    make_slider,
+    running,
+    wait_for,
+    wait_until,
+)
 
 from blast_agent import BlastError, Memory, compare
 from blast_agent.comparison.metrics import forward_transfer, interval, matrix_measures
@@ -62,6 +73,8 @@ def test_offline_seeds_do_not_hide_the_spread_between_online_ones():
     assert interval([[0.3]]) == {"mean": 0.3, "low": None, "high": None}
 
 
+@pytest.mark.workers
+@pytest.mark.slow
 def test_a_stream_is_learned_once_for_all_methods_and_survives_being_stopped(tmp_path):
     (tmp_path / "s.toml").write_text(STREAM)
     methods = "blast,uniform,reservoir,unpruned,dt,actors,fine-tune,ewc,ewc+blast"
@@ -73,12 +86,12 @@ def test_a_stream_is_learned_once_for_all_methods_and_survives_being_stopped(tmp
     assert not (tmp_path / "c").exists()
 
     with running(["-m", "blast_agent", *command], tmp_path) as process:
-        while len(runs := list(tmp_path.glob("c/jobs/run-????????????????"))) < 2:
-            assert process.poll() is None, process.stderr.read()
-        fork = next(run for run in runs if not (run / "done.json").exists())
+        runs = partial((tmp_path / "c/jobs").glob, "run-????????????????")
+        wait_until(lambda: len([*runs()]) >= 2, process)
+        fork = next(run for run in runs() if not (run / "done.json").exists())
         wait_for(RunFolder(fork), lambda c: c.checkpoint and c.checkpoint.visit == 2, process)
         process.send_signal(signal.SIGTERM)
-        assert process.wait(60) == 143
+        assert process.wait(DEADLINE) == 143
     before = finished(tmp_path / "c")
     results = cli_json(*command, cwd=tmp_path)
     assert before.items() < finished(tmp_path / "c").items()
@@ -96,8 +109,21 @@ def test_a_stream_is_learned_once_for_all_methods_and_survives_being_stopped(tmp
     assert means["uniform", 60]["row_bytes"] > 1.9 * means["uniform", 30]["row_bytes"]
     assert means["reservoir", 30]["row_bytes"] == means["uniform", 30]["row_bytes"]
     assert means["actors", None]["bytes"] == 2 * means["fine-tune", None]["bytes"]
-    assert means["actors", None]["forgetting"] == means["blast", 30]["forward_transfer"] == 0
-    assert means["fine-tune", None]["forward_transfer"] != 0
+    first, last = (line["matrix"] for line in results["seeds"] if line["method"] == "fine-tune")
+    forgotten = [(m["earth"]["earth"] - m["moon"]["earth"]) / 2 for m in (first, last)]
+    assert means["fine-tune", None]["forgetting"] == pytest.approx(np.mean(forgotten))
+    assert any(forgotten)
+    areas = {}
+    for line in results["seeds"]:
+        with RunFolder(tmp_path / "c" / line["run_folder"]).read() as catalog:
+            points = catalog.measurements_during("moon")
+        areas[line["method"]] = [p.returns["moon"].mean for p in points]
+        if line["method"] == "blast":  # its learner starts afresh, and sets the references
+            moon = Memory(tmp_path / "c" / line["run_folder"]).tasks[1]
+    carried, fresh = (np.mean([*map(moon.normalise, areas[m])]) for m in ("fine-tune", "blast"))
+    assert carried != fresh
+    transfer = (carried - fresh) / (1 - fresh)
+    assert means["fine-tune", None]["forward_transfer"] == pytest.approx(transfer)
     assert means["blast", 30]["simulator_steps"] == means["ewc+blast", 30]["simulator_steps"] > 0
     assert means["ewc", None]["online_steps"] == 1200
 

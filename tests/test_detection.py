@@ -2,7 +2,6 @@
 
 import random
 import signal
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +11,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from support import (
+    DEADLINE,
     TINY,
     Witness,
     assert_witnessed,
@@ -135,12 +135,13 @@ def test_errors_that_the_state_explains_are_no_change(shift):
         assert abs(fit.level) < 0.03
 
 
+@pytest.mark.slow
 def test_a_heavier_hopper_is_noticed_and_its_short_visit_is_not_merged(tmp_path):
     tasks = [{"gravity": 10, "steps": 12_000}, {"gravity": 10, "mass": 1.3, "steps": 1600}]
     learner = {"net_arch": [8], "learning_starts": 20_000}
     memory = {"retrain": "never", "episodes": 2, "probes": 0}
     stream = {"env": "Hopper-v5", "boundaries": "detect", "learner": learner, "memory": memory}
-    status = run_stream(Stream.parse(stream | {"tasks": tasks}), tmp_path, print).status()
+    status = run_stream(Stream.parse(stream | {"tasks": tasks}), tmp_path).status()
     (boundary,) = status["boundaries"]
     assert 12_000 < boundary["noticed"] <= 13_000
     assert boundary["began"] == pytest.approx(12_000, abs=150)
@@ -184,14 +185,16 @@ gravity = "moon"
 """
 
 
+@pytest.mark.slow
 def test_a_stream_with_hidden_boundaries_resumes_and_loses_no_step(tmp_path):
     (tmp_path / "stream.toml").write_text(STREAM)
     arguments = ["run", "stream.toml", "--out", "run", "--resume"]
     with running(["-m", "blast_agent", *arguments], tmp_path) as process:
-        wait_for(RunFolder(tmp_path / "run"), lambda catalog: catalog.tasks, process)
-        time.sleep(0.3)
+        folder = RunFolder(tmp_path / "run")
+        wait_for(folder, lambda catalog: catalog.tasks, process)
+        wait_for(folder, lambda catalog: catalog.checkpoint.visit == 2, process)
         process.send_signal(signal.SIGINT)
-        assert process.wait(120) == 130
+        assert process.wait(DEADLINE) == 130
     status = cli_json(*arguments, cwd=tmp_path)
     assert [(t["name"], t["revision"]) for t in status["tasks"]] == [("earth", 2), ("moon", 1)]
     assert [b["began"] for b in status["boundaries"]] == pytest.approx([6000, 12_000], abs=150)

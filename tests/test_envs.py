@@ -80,7 +80,7 @@ def test_evaluation_stacks_frames_as_sb3_does():
     theirs = VecFrameStack(DummyVecEnv([make_slider]), 3)
     theirs.seed(4)
     snapshot = EnvSnapshot.of(make_slider)
-    ours = EnvSnapshot(snapshot.pickled, None, None, frame_stack=3)()
+    ours = EnvSnapshot(snapshot.pickled, (), frame_stack=3)()
     assert (ours.reset(seed=4)[0] == theirs.reset()[0]).all()
     for _ in range(3):
         assert (ours.step(np.ones(1))[0] == theirs.step(np.ones((1, 1)))[0][0]).all()

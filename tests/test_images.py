@@ -90,8 +90,8 @@ def test_a_stream_of_images_starts_from_its_memory_but_cannot_detect(tmp_path):
     stream = {"env": "Filmed-v0", "steps": 60, "tasks": tasks, "learner": learner}
     stream |= {"memory": TINY | {"trials": 0}}
     with pytest.raises(BlastError, match="cannot be detected in images"):
-        run_stream(Stream.parse(stream | {"boundaries": "detect"}), tmp_path / "a", print)
+        run_stream(Stream.parse(stream | {"boundaries": "detect"}), tmp_path / "a")
     assert not (tmp_path / "a").exists()
     stream["learner"]["start"] = "memory"
-    memory = run_stream(Stream.parse(stream), tmp_path / "b", lambda *_: None)
+    memory = run_stream(Stream.parse(stream), tmp_path / "b")
     assert (memory.policy().tasks, memory.problems) == (("a", "b"), [])

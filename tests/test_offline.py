@@ -11,17 +11,11 @@ from support import TINY, expert_data, make_slider
 from blast_agent import BlastError, Memory
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
-from blast_agent.pipeline.owner import owner_of
 from blast_agent.policy.network import history_after
 from blast_agent.settings import Settings
 
 SPACES = Spaces.of(make_slider())
 ROWS = to_transitions(expert_data(steps=300), SPACES)
-
-
-@pytest.fixture
-def in_worker(tmp_path):
-    return owner_of(tmp_path).trainers(1).run
 
 
 def critic_gradient_error(precision):
@@ -41,9 +35,9 @@ def critic_gradient_error(precision):
     return float((gradients[0] - gradients[1]).norm() / gradients[0].norm())
 
 
-def test_the_critics_gradient_is_d3rlpys_own(in_worker):
-    assert in_worker(critic_gradient_error, "fp32") < 1e-4
-    assert in_worker(critic_gradient_error, "bf16") < 0.05
+def test_the_critics_gradient_is_d3rlpys_own():
+    assert critic_gradient_error("fp32") < 1e-4
+    assert critic_gradient_error("bf16") < 0.05
 
 
 def cloning_batch_of_marked_rows():
@@ -64,8 +58,8 @@ def cloning_batch_of_marked_rows():
     return (inputs * rows.scale + rows.mean).numpy(), labels.numpy()
 
 
-def test_a_probe_is_cloned_in_its_own_rows_context(in_worker):
-    inputs, labels = in_worker(cloning_batch_of_marked_rows)
+def test_a_probe_is_cloned_in_its_own_rows_context():
+    inputs, labels = cloning_batch_of_marked_rows()
     assert inputs[:, 3] - inputs[:, 2] == pytest.approx(labels[:, 0])
     assert len(np.unique(inputs[labels[:, 0] < 0], axis=0)) == 7 * 4
 
@@ -78,7 +72,7 @@ def plain_cql_actions(discrete):
 
     spaces = Spaces.of(make_slider({"discrete": discrete}))
     rows = to_transitions(expert_data(discrete=discrete), spaces)
-    changes = {"updates": 600, "checkpoint_every": 250, "batch_size": 64}
+    changes = {"updates": 600, "candidate_every": 250, "batch_size": 64}
     changes |= {"actor_hidden": (32, 32), "critic_hidden": (32, 32)}
     changes |= {"action_samples": 2, "actor_learning_rate": 1e-3}
     recipe = Settings(recipe="paper").training.model_copy(update=changes)
@@ -89,9 +83,9 @@ def plain_cql_actions(discrete):
     return len(policies), policies[-1].predict(np.array([[4.0, 20.0], [6.0, 20.0]]))[0].ravel()
 
 
-def test_plain_cql_learns_without_an_anchor(in_worker):
+def test_plain_cql_learns_without_an_anchor():
     for discrete in (False, True):
-        candidates, (below_goal, above_goal) = in_worker(plain_cql_actions, discrete)
+        candidates, (below_goal, above_goal) = plain_cql_actions(discrete)
         assert candidates == 3
         assert below_goal > 1.2 > 0.8 > above_goal  # 1 is no push
 
@@ -137,8 +131,8 @@ def transformer_error():
     return max(errors), float(actions.std())
 
 
-def test_the_transformer_policy_is_d3rlpys_network(in_worker):
-    error, spread = in_worker(transformer_error)
+def test_the_transformer_policy_is_d3rlpys_network():
+    error, spread = transformer_error()
     assert error < 1e-4 < 0.05 < spread
 
 
@@ -176,5 +170,5 @@ def belief_against_habit():
     return policy.believed(policy.predict(rows.next_observations, state)[1])["a"].mean()
 
 
-def test_the_belief_goes_by_physics_rather_than_by_habit(in_worker):
-    assert in_worker(belief_against_habit) > 0.8
+def test_the_belief_goes_by_physics_rather_than_by_habit():
+    assert belief_against_habit() > 0.8

@@ -3,6 +3,7 @@
 import pytest
 from support import ROOT, cli_json, python
 
+pytestmark = pytest.mark.slow
 RECIPES = ROOT / "callbacks"
 
 

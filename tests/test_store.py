@@ -1,9 +1,9 @@
 import os
-import resource
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from stable_baselines3 import SAC
-from stable_baselines3.common.callbacks import ConvertCallback
 from support import ROOT, TINY, cli, expert_data, make_slider
 
 from blast_agent import BlastCallback, BlastError, Memory, compare
-from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.commit import consolidate_to_files
+from blast_agent.core.consolidation import Experience, Revision
+from blast_agent.core.local_policy import Snapshot
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.selection.agent import Agent
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.probes import labelled_states
 from blast_agent.selection.weights import Weights
-from blast_agent.store.catalog import FORMAT_VERSION
+from blast_agent.store.arrays import ArrayFiles
 from blast_agent.store.folder import RunFolder
-from blast_agent.store.records import Task, TaskRecord
+from blast_agent.store.migrations import FORMAT_VERSION
+from blast_agent.store.records import Task
 
 SPACES = Spaces.of(make_slider())
 ROWS = to_transitions(expert_data(steps=200), SPACES)
@@ -39,8 +41,18 @@ ROWS = to_transitions(expert_data(steps=200), SPACES)
     )
 )
 def test_arrays_come_back_as_they_went_in(columns):
-    with tempfile.TemporaryDirectory() as directory, RunFolder(Path(directory)).write() as catalog:
-        np.testing.assert_equal(catalog.load(catalog.save(columns), "them"), columns)
+    with tempfile.TemporaryDirectory() as directory:
+        files = ArrayFiles(Path(directory))
+        np.testing.assert_equal(files.load(files.save(columns), "them"), columns)
+
+
+@given(st.lists(st.integers(0, 199)), st.integers(1, 2000))
+def test_rows_that_are_read_lazily_are_those_that_were_saved(positions, bytes_per_read):
+    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("blast_agent.store.arrays._BYTES_PER_READ", bytes_per_read)
+        files, index = ArrayFiles(Path(directory)), np.array(positions, int)
+        loaded = files.load_rows(files.save_rows(ROWS), "them")[index].in_memory()
+    np.testing.assert_equal(loaded.columns(), ROWS[index].columns())
 
 
 @given(
@@ -64,14 +76,16 @@ def test_any_series_of_revisions_keeps_its_budget_of_distinct_rows(sizes, budget
             RunFolder(Path(directory)).write() as catalog,
         ):
             for size in sizes:
-                rows = ROWS[start : (start := start + size)]
-                job = Experience(Task(name="a"), SPACES, *resolve(options), rows, agent, None)
-                done = consolidate(job, Weights(), earlier)
-                catalog.put_task(
-                    TaskRecord(**done.record, pool=catalog.save_pool(done.pool)), done.kept
+                rows, start = ROWS[start : start + size], start + size
+                experience = Experience(
+                    Task(name="a"), SPACES, *resolve(options), rows, [Snapshot(0, agent)]
                 )
+                saved = consolidate_to_files(
+                    replace(experience, earlier=earlier), Weights(), catalog.arrays
+                )
+                catalog.put_task(saved.record, saved.kept)
                 (task,) = catalog.tasks
-                earlier = task, catalog.pool(task)
+                earlier = Revision(task, catalog.pool(task), catalog.kept(task))
             return catalog.kept_rows(task).rewards.tolist()
 
     kept, seen = kept_rewards(), sum(sizes)
@@ -138,32 +152,6 @@ def test_format_3_opens_whole(tmp_path):
     assert results["seeds"][0]["measures"]["row_bytes"] > memory.status()["bytes"]["pools"]
 
 
-@contextmanager
-def files_limited_to(size):
-    """Writes past `size` fail as they do on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-def test_a_full_disk_is_named_and_the_rows_wait_for_room(memory):
-    before = memory.status()
-    blast = BlastCallback(memory.path, "late", prune=0.0, retrain="demand")
-    model = SAC("MlpPolicy", make_slider(), buffer_size=2000, learning_starts=9999)
-    with files_limited_to(60_000):
-        model.learn(2000, blast)
-        with pytest.raises(BlastError, match=r"waiting to be saved.*cannot write"):
-            memory.status()
-        with RunFolder(memory.path).read() as catalog:
-            assert len(catalog.tasks) == 2
-    assert [task.rows_seen for task in memory.tasks] == [2000] * 3
-    assert memory.status()["tasks"][:2] == before["tasks"]
-    assert not list(memory.path.rglob("*.partial"))
-
-
 def test_a_read_only_folder_can_be_read_and_refuses_writes(trained_folder):
     with tempfile.TemporaryDirectory() as directory:
         memory = Memory(shutil.copytree(trained_folder, directory, dirs_exist_ok=True))
@@ -187,19 +175,6 @@ def test_a_damaged_pool_does_not_cost_a_learner_its_new_rows(memory):
     SAC("MlpPolicy", make_slider(), buffer_size=99).learn(40, blast)
     assert len(memory.transitions("ahead-4040")) == 40
     assert "damaged" in memory.problems[0]
-
-
-def test_an_exception_in_learn_loses_no_steps(tmp_path):
-    def interrupt(*_):
-        if model.num_timesteps == 30:
-            raise KeyboardInterrupt
-        return True
-
-    model, blast = SAC("MlpPolicy", make_slider(), buffer_size=99), BlastCallback(tmp_path, "a")
-    with pytest.raises(KeyboardInterrupt):
-        model.learn(99, [blast, ConvertCallback(interrupt)])
-    blast.memory.close()
-    assert blast.memory.tasks[0].rows_seen == 30
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ import pytest
 from support import QUICK, expert_data, logged, make_slider
 
 from blast_agent import BlastError, Memory
-from blast_agent.pipeline.owner import owner_of
+from blast_agent.recipe import Recipe
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Recipe
+from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import TrialRecord
 from blast_agent.tuning import search
 from blast_agent.tuning.posterior import Posterior
@@ -91,14 +91,15 @@ def test_tuning_adopts_weights_that_avoid_misleading_rows(tmp_path):
     memory = Memory(tmp_path, make_slider)
     options = {"heuristics": [honest, misleading], "keep": 200, "probes": 0}
     memory.add(expert_data(), name="a", task_params={}, reference=49, **options, **QUICK)
-    with owner_of(tmp_path).folder.write() as catalog:
+    with RunFolder(tmp_path).write() as catalog:
         (task,) = catalog.tasks
         pool = catalog.pool(task)
         wrong = np.arange(len(pool)) % 3 > 0
         pool.local_actions[wrong] = 2 - pool.local_actions[wrong]
         pool.scores.update(honest=np.float32(~wrong), misleading=np.float32(wrong))
         catalog.put_task(
-            task.model_copy(update={"pool": catalog.save_pool(pool)}), np.flatnonzero(wrong)[:200]
+            task.model_copy(update={"pool": catalog.arrays.save_rows(pool)}),
+            np.flatnonzero(wrong)[:200],
         )
         catalog.set("weights", Weights(shares={"honest": 0, "misleading": 1}, tilt=6))
     with pytest.raises(BlastError, match="no trials"):

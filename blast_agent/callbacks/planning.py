@@ -1,22 +1,24 @@
 """Which task a step belongs to, what that task is called, and what it is measured on."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
+import numpy as np
 from pydantic import model_validator
 
+from blast_agent.core.tasks import PlannedTask, check_env, check_task, plan_task
 from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvDescription
-from blast_agent.errors import BlastError, explained
-from blast_agent.pipeline.boundaries import admit
-from blast_agent.pipeline.environments import Plan, fitted, plan_task
-from blast_agent.pipeline.owner import Owner
+from blast_agent.errors import BlastError, StorageError, explained
+from blast_agent.runtime.scheduler import Scheduler
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.seeds import global_seed
-from blast_agent.settings import Boundaries, Settings
+from blast_agent.settings import Boundaries
 
 Params = Mapping[str, Any] | None
+Label = str | None  # tells one environment's task from another's; None is the announced task
 
 
 class BoundaryRule(Schema):
@@ -34,71 +36,89 @@ class BoundaryRule(Schema):
 
 
 class Planner:
-    """`plan` is of the task that the user last named, or that was last detected."""
-
-    def __init__(self, owner: Owner, settings: Settings, rule: BoundaryRule):
-        self._owner, self._settings, self._rule = owner, settings, rule
+    def __init__(self, scheduler: Scheduler, rule: BoundaryRule):
+        self._scheduler = scheduler
+        self._rule = rule
         self.detecting = rule.boundaries == "detect"
-        self._spaces: Spaces | None = None
+        self._spaces: Spaces | None = None  # known while a model is training
+        self._labels: list[Label] = []
+        self._key_values: dict[str, Any] = {}  # of `boundary_key`, by label
 
     def announce(self, name: str, env: Any, params: Params, reference: float | None) -> None:
-        self.plan = self._checked(name, env, params, reference)
+        self._planned = self._plan(name, env, params, reference)
         self._name, self._env = name, env
 
     def start(self, spaces: Spaces, env_count: int) -> None:
         if self.detecting:
             refuse_images(spaces)
+        self._check(self._planned, spaces)
         self._spaces = spaces
-        self._labels: list[Any] = [None] * env_count
-        self._check(self.plan)
+        self._labels = [None] * env_count
 
     def stop(self) -> None:
         self._spaces = None
 
-    def _check(self, plan: Plan) -> Plan:
+    def _check(self, planned: PlannedTask, spaces: Spaces) -> None:
+        folder = self._scheduler.folder
+        if folder.exists():
+            with suppress(StorageError), folder.read() as catalog:  # consolidation checks again
+                check_task(catalog, planned.task, spaces)
+        if planned.env:
+            check_env(planned.env, spaces, planned.task.name)
+
+    def _plan(self, name: str, env: Any, params: Params, reference: float | None) -> PlannedTask:
+        planned = plan_task(name, env, params, reference, self._scheduler.supplies.factory)
         if self._spaces:
-            admit(self._owner, plan.task, self._spaces, self._settings)
-            if plan.snapshot:
-                fitted(plan.snapshot, self._spaces, plan.task.name)
-        return plan
+            self._check(planned, self._spaces)
+        return planned
 
-    def _checked(self, name: str, env: Any, params: Params, reference: float | None) -> Plan:
-        factory = self._owner.environments.factory
-        return self._check(plan_task(name, env, params, reference, factory))
-
-    def _anyway(self, name: str, params: Params, reference: float | None) -> Plan:
+    def _plan_in_training(self, name: str, params: Params, reference: float | None) -> PlannedTask:
+        """It is too late to refuse, so a task whose environment is at fault goes without one."""
         env = self._env
         try:
             if self.detecting and callable(env):  # workers would not see the state that it reads
                 with global_seed(0), explained("cannot make the evaluation environment"):
                     env = env()
-            return self._checked(name, env, params, reference)
-        except BlastError as error:  # too late to refuse: the rows are kept, unmeasured
-            self._owner.report(f"task {name!r} cannot be measured", error)
+            return self._plan(name, env, params, reference)
+        except BlastError as error:
+            self._scheduler.report(name, "it is left unmeasured", error)
             return plan_task(name, None, params, reference, None)
 
-    def detected(self, changed: bool) -> None:
+    def name_detected_task(self, step: int, first: bool) -> None:
         """A task is named after the step at which it began, and measured as it is by now."""
-        params, reference = self.plan.task.params, self.plan.task.own_reference
-        if changed:  # what was said of the first task does not describe this one
-            self._env = None if isinstance(self._env, str | EnvDescription) else self._env
-            params = reference = None
-        self.plan = self._anyway(f"{self._name}-{self._owner.clock}", params, reference)
+        params, reference = self._planned.task.params, self._planned.task.own_reference
+        if not first:  # what was said of the first task does not describe this one
+            params, reference = None, None
+            if isinstance(self._env, str | EnvDescription):
+                self._env = None
+        self._planned = self._plan_in_training(f"{self._name}-{step}", params, reference)
 
-    def labels(self, infos: Sequence[Mapping[str, Any]]) -> list[Any]:
-        """For each environment, what tells its task from others: None for the planned task."""
+    def labels(self, infos: Sequence[Mapping[str, Any]], step: int) -> list[Label]:
+        """Each environment's label. One whose `info` lacks the key keeps its last label."""
         key, every = self._rule.boundary_key, self._rule.boundary_every
+        if every:
+            return [str(step // every)] * len(self._labels)
         if key:
-            pairs = zip(infos, self._labels, strict=True)
-            self._labels = [info.get(key, last) for info, last in pairs]
-        elif every:
-            return [self._owner.clock // every] * len(self._labels)
+            for index, info in enumerate(infos):
+                if key in info:
+                    self._labels[index] = self._label_of(info[key])
         return self._labels
 
-    def plan_for(self, label: Any) -> Plan:
-        task, key = self.plan.task, self._rule.boundary_key
+    def _label_of(self, value: Any) -> Label:
+        if value is None:
+            return None
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        label = str(value)
+        is_json = isinstance(value, str | int | float | list | tuple | dict | np.generic)
+        self._key_values.setdefault(label, value if is_json else label)
+        return label
+
+    def task_for(self, label: Label) -> PlannedTask:
+        task, key = self._planned.task, self._rule.boundary_key
         if label is None:
-            return self.plan
+            return self._planned
         if key:
-            return self._anyway(str(label), {**(task.params or {}), key: label}, None)
-        return self._anyway(f"{task.name}-{label}", task.params, task.own_reference)
+            params = {**(task.params or {}), key: self._key_values[label]}
+            return self._plan_in_training(label, params, None)
+        return self._plan_in_training(f"{task.name}-{label}", task.params, task.own_reference)

@@ -1,23 +1,54 @@
-"""Signals that ask for a stop, held until training reaches a point where it can."""
+"""Signals that ask for a stop, held briefly so that training can reach a point where it can."""
 
 import signal
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+GRACE_SECONDS = 3.0
 
 
 class StopSignals:
-    def __init__(self, numbers: Sequence[signal.Signals]):
+    """A signal that nobody acts on in time, or a second one, stops the process where it is.
+
+    `before_exit` is called just before `SystemExit` is raised.
+    """
+
+    def __init__(self, numbers: Sequence[signal.Signals], before_exit: Callable[[], None]):
         self.received: int | None = None
         self._numbers = numbers
+        self._before_exit = before_exit
         self._previous: dict[signal.Signals, Any] = {}
-
-    def _note(self, number: int, _frame: Any) -> None:
-        self.received = number
+        self._timer: threading.Timer | None = None
 
     def catch(self) -> None:
+        """Only the main thread can catch signals, so in any other this does nothing."""
         self.received = None
-        self._previous = {number: signal.signal(number, self._note) for number in self._numbers}
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in self._numbers}
+
+    def _note(self, number: int, frame: Any) -> None:
+        if self.received:
+            self.exit()
+        self.received = number
+        main_thread = threading.main_thread().ident
+        self._timer = threading.Timer(GRACE_SECONDS, signal.pthread_kill, (main_thread, number))
+        self._timer.daemon = True
+        self._timer.start()
+
+    def take_time(self) -> None:
+        """The stop is being acted on, so it is no longer forced."""
+        if self._timer:
+            self._timer.cancel()
 
     def release(self) -> None:
-        while self._previous:
-            signal.signal(*self._previous.popitem())
+        self.take_time()
+        if threading.current_thread() is threading.main_thread():
+            while self._previous:
+                signal.signal(*self._previous.popitem())
+
+    def exit(self) -> NoReturn:
+        assert self.received is not None
+        self.release()
+        self._before_exit()
+        raise SystemExit(128 + self.received)

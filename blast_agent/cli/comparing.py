@@ -1,27 +1,28 @@
-"""The commands that compare methods and report on a run."""
+"""The command that compares methods."""
 
 import json
 import re
-import signal
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from blast_agent.cli import options as o
-from blast_agent.cli.opening import opened
-from blast_agent.cli.output import err, progress_bars
+from blast_agent.cli.options import EnvFactory, Json, counts, listed, parsed_settings
+from blast_agent.cli.output import if_stopped
 from blast_agent.cli.output import out as console
 from blast_agent.errors import BlastError
 from blast_agent.user_code import load_function
 
+SETTINGS = (
+    *("trials", "context", "updates", "episodes", "episode_seconds"),
+    *("workers", "device", "precision"),
+)
 _MOST_SEEDS = 10_000
 
 
 def _seeds(flag: str, text: str) -> list[int]:
     seeds: list[int] = []
-    for item in o.listed(text) or [""]:
+    for item in listed(text) or [""]:
         match = re.fullmatch(r"(\d{1,9})(?: ?(?:[-–]|\.\.) ?(\d{1,9}))?", item)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not 0 < len(span) <= _MOST_SEEDS:
@@ -48,55 +49,35 @@ def compare(
     keep: Annotated[
         str | None, Option(metavar="LIST", help="Rows for each task: 1000,10000.")
     ] = None,
-    trials: Annotated[int | None, Option(help="For every method that tunes λ (24).")] = None,
     final_only: Annotated[
         bool, Option("--final-only", help="Skip the policies after earlier tasks, and forgetting.")
     ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Count the jobs and estimate their time.")
     ] = False,
-    context: o.Context = None,
-    updates: o.Updates = None,
-    episodes: o.Episodes = None,
-    workers: o.Workers = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
-    env_factory: o.EnvFactory = None,
-    as_json: o.Json = False,
+    env_factory: EnvFactory = None,
+    as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Run methods × seeds, in parallel and resumably, and write tables and figures."""
     from blast_agent.comparison.command import compare
     from blast_agent.reporting.comparison import render_comparison, render_estimate
-    from blast_agent.runtime.workers import silence_gym_notice
+    from blast_agent.runtime.worker import silence_gym_notice
 
     silence_gym_notice()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with progress_bars() as listener:
-            results = compare(
-                source,
-                out,
-                o.listed(methods) or [],
-                seeds=_seeds("--seeds", seeds),
-                online_seeds=None
-                if online_seeds is None
-                else _seeds("--online-seeds", online_seeds),
-                keep=o.counts("--keep", keep),
-                final_only=final_only,
-                dry_run=dry_run,
-                workers=workers,
-                env_factory=load_function(env_factory) if env_factory else None,
-                on_progress=listener,
-                trials=trials,
-                context=context,
-                updates=updates,
-                episodes=episodes,
-                device=device,
-                precision=precision,
-            )
-    except (SystemExit, KeyboardInterrupt):
-        err.print("Stopped. The same command goes on from here.")
-        raise
+    with if_stopped("The same command goes on from here."):
+        results = compare(
+            source,
+            out,
+            listed(methods) or [],
+            seeds=_seeds("--seeds", seeds),
+            online_seeds=None if online_seeds is None else _seeds("--online-seeds", online_seeds),
+            keep=counts("--keep", keep),
+            final_only=final_only,
+            dry_run=dry_run,
+            env_factory=load_function(env_factory) if env_factory else None,
+            **parsed_settings(flags),
+        )
     if as_json:
         print(json.dumps(results, indent=2))
     elif dry_run:
@@ -104,15 +85,3 @@ def compare(
     else:
         console.print(render_comparison(results, console.width))
         console.print(f"JSON, CSV, LaTeX and PDF figures are in {out}", soft_wrap=True)
-
-
-def report(
-    folder: o.Folder,
-    out: Annotated[Path | None, Option(metavar="FILE", help="The page (DIR/report.html).")] = None,
-    comparison: Annotated[
-        Path | None, Option(metavar="DIR2", help="Also show these results of compare.")
-    ] = None,
-) -> None:
-    """Write one self-contained HTML page of curves, λ and kept rows."""
-    with opened(folder) as memory:
-        print(memory.report(out, comparison))

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blast_agent.cli import options as o
 from blast_agent.cli.opening import opened
+from blast_agent.cli.options import EnvFactory, Folder, Json, listed, parsed_settings
 from blast_agent.cli.output import out, show
 from blast_agent.errors import BlastError
 
 
 def _shares(text: str) -> dict[str, float]:
     try:
-        pairs = [item.split("=") for item in o.listed(text) or []]
+        pairs = [item.split("=") for item in listed(text) or []]
         shares = {name.strip(): float(share) for name, share in pairs}
     except ValueError:
         raise BlastError(f"--weights {text!r} should look like closeness=3,coverage=1") from None
@@ -25,50 +25,25 @@ def _shares(text: str) -> dict[str, float]:
 
 
 def retrain(
-    folder: o.Folder,
+    folder: Folder,
     force: Annotated[
         bool, Option("--force", help="Promote the policy even if it is no better.")
     ] = False,
-    anchor: Annotated[float | None, Option(help="Weight of cloning; 0 is plain CQL (10).")] = None,
     weights: Annotated[
         str | None, Option(metavar="LIST", help="λ to select with: closeness=3,coverage=1.")
     ] = None,
     tilt: Annotated[float | None, Option(help="How strongly to follow λ; 0 is uniform.")] = None,
-    algo: o.Algo = None,
-    recipe: o.Recipe = None,
-    pruner: o.Pruner = None,
-    context: o.Context = None,
-    updates: o.Updates = None,
-    episodes: o.Episodes = None,
-    workers: o.Workers = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
-    env_factory: o.EnvFactory = None,
-    seed: o.Seed = None,
-    as_json: o.Json = False,
+    env_factory: EnvFactory = None,
+    as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Train a memory policy from scratch on the global buffer."""
     from blast_agent.reporting.summary import performance
 
+    shares = None if weights is None else _shares(weights)
     with opened(folder, env_factory) as memory:
-        outcome = memory.retrain(
-            force=force,
-            anchor=anchor,
-            weights=None if weights is None else _shares(weights),
-            tilt=tilt,
-            algo=algo,
-            recipe=recipe,
-            pruner=pruner,
-            context=context,
-            updates=updates,
-            episodes=episodes,
-            workers=workers,
-            device=device,
-            precision=precision,
-            seed=seed,
-        )
-    candidate: dict[str, Any] = performance(outcome.returns, memory.tasks, outcome.policy.tasks[-1])
-    candidate |= {
+        outcome = memory.retrain(force=force, weights=shares, tilt=tilt, **parsed_settings(flags))
+    candidate = performance(outcome.returns, memory.tasks, outcome.policy.tasks[-1]) | {
         "promoted": outcome.promoted,
         "reason": outcome.reason,
         "regressions": outcome.regressions,
@@ -81,31 +56,27 @@ def retrain(
 
 
 def tune(
-    folder: o.Folder,
-    trials: Annotated[int | None, Option(help="How many more trials to run (24).")] = None,
+    folder: Folder,
     minutes: Annotated[float | None, Option(help="End by then, and use the time.")] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")
     ] = None,
-    updates: o.Updates = None,
-    workers: o.Workers = None,
-    device: o.Device = None,
-    env_factory: o.EnvFactory = None,
-    seed: o.Seed = None,
-    as_json: o.Json = False,
+    env_factory: EnvFactory = None,
+    as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Search for a better λ; one that wins reselects the rows and gives a new policy."""
     from blast_agent.settings import Settings
 
-    if trials is None and minutes is None:
-        trials = Settings().trials  # even if the run that made the folder turned tuning off
-    options: dict[str, Any] = {"updates": updates, "workers": workers, "device": device}
+    settings = parsed_settings(flags)
+    if minutes is None:  # even if the run that made the folder turned tuning off
+        settings.setdefault("trials", Settings().trials)
     # Ray prints a cluster's news on standard output, which is for results.
     with opened(folder, env_factory) as memory, redirect_stdout(sys.stderr):
-        tuned = memory.tune(trials, minutes=minutes, ray=ray, seed=seed, **options)
+        tuned = memory.tune(minutes=minutes, ray=ray, **settings)
+    outcome = {"adopted": tuned.adopted, "reason": tuned.reason, "simulator_steps": tuned.steps}
     show(
-        memory.status()
-        | {"adopted": tuned.adopted, "reason": tuned.reason, "simulator_steps": tuned.steps},
+        memory.status() | outcome,
         as_json,
         f"{len(tuned.trials)} trials took {tuned.steps:,} simulator steps.",
         f"A new λ was {'' if tuned.adopted else 'not '}adopted: {tuned.reason}.",
@@ -113,20 +84,20 @@ def tune(
 
 
 def posterior(
-    folder: o.Folder,
+    folder: Folder,
     beta: Annotated[float | None, Option(help="β in exp(β(retention − 1)) (50).")] = None,
     samples: Annotated[int, Option(min=0, max=100_000, help="Values of λ to draw.")] = 0,
-    seed: o.Seed = None,
-    as_json: o.Json = False,
+    as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Show what the trials so far say about λ, and draw from that posterior."""
     from blast_agent.reporting.tables import render_posterior
     from blast_agent.schema import given
 
     with opened(folder) as memory:
-        belief = memory.posterior(**given({"beta": beta}))
-    drawn = [weights.model_dump() for weights in belief.sample(samples, seed or 0)]
+        found = memory.posterior(**given({"beta": beta}))
+    drawn = [weights.model_dump() for weights in found.sample(samples, **parsed_settings(flags))]
     if as_json:
-        print(json.dumps(belief.summary() | {"samples": drawn}, indent=2))
+        print(json.dumps(found.summary() | {"samples": drawn}, indent=2))
     else:
-        out.print(render_posterior(belief.summary(), drawn))
+        out.print(render_posterior(found.summary(), drawn))

@@ -1,55 +1,84 @@
-"""Flags that several commands share."""
+"""Arguments that several commands share, and flags that are made from the settings."""
 
+import inspect
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from blast_agent.errors import BlastError
 
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
 
-def _setting(help: str, metavar: str | None = None, panel: str = "Memory") -> Any:
-    return Option(help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
-
+Command = Callable[..., None]
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="The run folder.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Seed = Annotated[int | None, Option(help="Seeds everything random.", show_default=False)]
 EnvFactory = Annotated[
     str | None,
     Option(metavar="FILE.py:FUNCTION", help="Makes a task's environment from its task_params."),
 ]
 PolicyId = Annotated[int | None, Option("--policy", metavar="ID", help="An earlier policy.")]
 
-Prune = Annotated[float | None, _setting("ρ, the share of rows seen to drop (0.9).")]
-Keep = Annotated[str | None, _setting("Rows to keep for each task, instead of ρ.", "ROWS")]
-Pool = Annotated[float | None, _setting("Rows left for tuning, as a multiple of those kept.")]
-Probes = Annotated[int | None, _setting("Nearby states whose action each row also keeps.")]
-Window = Annotated[int | None, _setting("Consecutive rows kept together; dt needs 10.")]
-Archive = Annotated[
-    bool | None,
-    Option(
-        "--archive",
-        help="Also keep whole buffers and agents, for compare.",
-        rich_help_panel="Memory",
-    ),
-]
-Budget = Annotated[str | None, _setting("A bound on the memory: 50MB, or rows.", "SIZE")]
-Pruner = Annotated[
-    str | None, _setting("tilted, gradient, top-k, uniform or FILE.py:FUNCTION.", "NAME")
-]
-Heuristics = Annotated[str | None, _setting("Names or FILE.py:FUNCTION, with commas.", "LIST")]
-Recipe = Annotated[str | None, _setting("default or paper.", "NAME")]
-Algo = Annotated[str | None, _setting("cql, bc, plain-cql, iql, td3+bc or dt.", "NAME")]
-Context = Annotated[
-    str | None, _setting("What the policy is told: belief, history, task or none.", "NAME")
-]
-Updates = Annotated[str | None, _setting("Updates of the offline learner.", "N")]
-Episodes = Annotated[int | None, _setting("Episodes for each reported return (20).")]
-Workers = Annotated[int | None, _setting("Worker processes.")]
-Device = Annotated[str | None, _setting("cpu, cuda or cuda:N.", "NAME")]
-Precision = Annotated[str | None, _setting("Hidden layers in auto, bf16 or fp32.", "NAME")]
+
+def flag(name: str, field: "FieldInfo", panel: str, extra_help: str = "") -> inspect.Parameter:
+    """A field of a schema as a flag. Its value stays text, for the schema to check."""
+    default = field.default
+    shown = ",".join(default) if isinstance(default, tuple) else default
+    option = Option(
+        help=f"{field.description}{extra_help}",
+        metavar=None if isinstance(default, bool) else "VALUE",
+        rich_help_panel=panel,
+        show_default=False if shown is None or isinstance(default, bool) else str(shown),
+    )
+    kind = bool | None if isinstance(default, bool) else str | None
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+    )
+
+
+def setting_flags(
+    only: Iterable[str] | None = None, without: Iterable[str] = ()
+) -> list[inspect.Parameter]:
+    from blast_agent.settings import Settings
+
+    fields, left_out = Settings.model_fields, set(without)
+    return [flag(name, fields[name], "Memory") for name in only or fields if name not in left_out]
+
+
+def training_flags(without: Iterable[str]) -> list[inspect.Parameter]:
+    """The settings that can still be changed after a task is consolidated."""
+    from blast_agent.settings import ConsolidationSettings
+
+    return setting_flags(without=[*ConsolidationSettings.model_fields, *without])
+
+
+def with_flags(command: Command, flags: list[inspect.Parameter]) -> Command:
+    """`command`, whose `**flags` become these flags. It is passed only those that were given."""
+    names = {parameter.name for parameter in flags}
+
+    def call(**arguments: Any) -> None:
+        command(**{k: v for k, v in arguments.items() if k not in names or v is not None})
+
+    signature = inspect.signature(command)
+    parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD] + flags
+    call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    call.__doc__ = command.__doc__
+    return call
+
+
+def parsed_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """The settings that were given as flags, checked and as their proper types."""
+    from blast_agent.settings import Settings
+
+    if "heuristics" in flags:
+        flags = flags | {"heuristics": listed(flags["heuristics"])}
+    settings = Settings().updated(**flags)
+    return {name: getattr(settings, name) for name in flags}
 
 
 def listed(text: str | None) -> list[str] | None:

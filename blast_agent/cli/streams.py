@@ -31,9 +31,10 @@ def stream_from(
     memory: dict[str, Any],
 ) -> Stream:
     data = read_stream(path) if path else {}
-    if path:
+    if path:  # checked alone first, so that a fault in it is put down to the file
+        tasks_from_flags = "tasks" not in data and given(per_task)
         try:
-            Stream.parse(data if "tasks" in data or not given(per_task) else data | {"tasks": [{}]})
+            Stream.parse(data | {"tasks": [{}]} if tasks_from_flags else data)
         except BlastError as error:
             raise BlastError(f"{path}: {error}") from None
     lists = {key: listed(text) or [""] for key, text in given(per_task).items()}

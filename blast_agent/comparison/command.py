@@ -11,30 +11,38 @@ from blast_agent.comparison.estimate import phase_seconds
 from blast_agent.comparison.plan import Cell, Existing, Job, Request, Selection, phases, plan
 from blast_agent.comparison.results import collect
 from blast_agent.comparison.runner import JobRunner
+from blast_agent.core.evaluation import Environments
+from blast_agent.core.tasks import TaskEnvFactory
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
-from blast_agent.pipeline.environments import Environments, TaskEnvFactory
-from blast_agent.pipeline.owner import default_workers
+from blast_agent.progress import report_progress, waiting
 from blast_agent.reporting.comparison import write_comparison
 from blast_agent.reporting.summary import Summary
-from blast_agent.runtime.workers import Listener, Workers
+from blast_agent.runtime import registry
+from blast_agent.runtime.executors import default_workers
+from blast_agent.runtime.supplies import Supplies
 from blast_agent.schema import given
 from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
+from blast_agent.store.records import Task
 from blast_agent.stream.schedule import common_spaces
 
 
-def _world(
+def _spaces_and_environments(
     cells: Sequence[Cell], factory: TaskEnvFactory | None
-) -> tuple[Spaces, dict[str, EnvSnapshot]]:
-    """The tasks' spaces and environments. What could only fail later is refused here."""
-    source, environments = cells[0].selection.reference, Environments()
+) -> tuple[Spaces, Environments]:
+    """What could only fail later is refused here."""
+    source, settings, supplies = (
+        cells[0].selection.reference,
+        cells[0].selection.settings,
+        Supplies(),
+    )
     if isinstance(source, Existing):
         with RunFolder(source.path).read() as catalog:
             spaces = catalog.spaces
-        environments.factory = factory
-        environments.rebuild(source.tasks, spaces)
+        copy = EnvSnapshot.of(factory) if factory else None
+        environments = supplies.environments(source.tasks, spaces, settings, copy)
         if not environments:
             raise BlastError("no task has an environment to play in: pass --env-factory")
         if not any(task.learned and task.name in environments for task in source.tasks):
@@ -42,21 +50,33 @@ def _world(
     else:
         spaces = common_spaces(source.stream.tasks)
         descriptions = {task.name: task.description for task in source.stream.tasks}
-        environments.update({name: EnvSnapshot.of(d.make) for name, d in descriptions.items()})
+        for name, description in descriptions.items():
+            supplies.add_environment(name, EnvSnapshot.of(description.make))
+        environments = supplies.environments([Task(name=n) for n in descriptions], spaces, settings)
     for cell in cells:
         cell.selection.settings.training.require_actions(spaces.discrete)
     return spaces, environments
 
 
-def _run_phase(
-    bench: JobRunner, name: str, jobs: list[Job], count: int, listener: Listener
-) -> None:
+def _estimate(planned: dict[str, list[Job]], cache: Cache, workers: int) -> Summary:
+    rows = []
+    for phase, all_jobs in planned.items():
+        jobs = [job for job in all_jobs if not isinstance(job, Selection) or job.settings.trials]
+        left = [job for job in jobs if not cache.done(job.key)]
+        if jobs:
+            seconds = phase_seconds(left, workers)
+            rows.append({"phase": phase, "jobs": len(jobs), "left": len(left), "seconds": seconds})
+    return {"workers": workers, "phases": rows}
+
+
+def _run_phase(runner: JobRunner, name: str, jobs: list[Job], count: int) -> None:
     threads = ThreadPoolExecutor(count)
     try:
-        listener(name, 0, len(jobs))
-        for done, job in enumerate(as_completed(threads.submit(bench.run, j) for j in jobs), 1):
-            job.result()
-            listener(name, done, len(jobs))
+        report_progress(name, 0, len(jobs))
+        futures = [threads.submit(runner.run, job) for job in jobs]
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            report_progress(name, done, len(jobs))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
@@ -73,48 +93,44 @@ def compare(
     dry_run: bool = False,
     workers: int | None = None,
     env_factory: TaskEnvFactory | None = None,
-    on_progress: Listener = lambda *_: None,
     **settings: Any,
 ) -> Summary:
-    """Run `methods` × `seeds` on a stream file or a run folder, and write the results to `out`.
+    """Run methods × sizes × seeds, write tables and figures, and return the results.
 
-    Jobs that `out` already holds are not run again. `settings` apply to every method. With
-    `dry_run` nothing runs or is written, and the result counts the jobs and estimates their time.
+    :param source: A stream file to learn, or a run folder, which is only read.
+    :param out: The folder for the results. Jobs that it already holds are not run again.
+    :param methods: Names from docs/compare.md or `file.py:function`, each with any `@key=value`.
+    :param seeds: Each selects rows, trains and plays afresh.
+    :param online_seeds: Each learns the stream again; by default the file's own seed.
+    :param keep: Rows for each task, with one comparison for each value.
+    :param final_only: Skips the policies after earlier tasks, and with them forgetting.
+    :param dry_run: Only counts the jobs and estimates their time.
+    :param workers: Jobs to run at a time; by default the cores, at most 4.
+    :param env_factory: Makes a task's environment from its `task_params`.
+    :param settings: Those of docs/settings.md, for every method.
     """
     wanted = {"methods": methods, "seeds": seeds, "online_seeds": online_seeds, "keep": keep}
     request = Request.parse(given(wanted) | {"final_only": final_only})
     count = Settings().updated(workers=workers).workers or default_workers()
-    source, out = (Path(path).expanduser().resolve() for path in (source, out))
+    source, out = Path(source).expanduser().resolve(), Path(out).expanduser().resolve()
     cells, cache = plan(source, request, settings), Cache(out)
-    spaces, environments = _world(cells, env_factory)
+    spaces, environments = _spaces_and_environments(cells, env_factory)
     planned = phases(cells)
-
-    def left(phase: str) -> list[Job]:
-        return [job for job in planned[phase] if not cache.done(job.key)]
-
     if dry_run:
-        rows = []
-        for phase, jobs in planned.items():
-            real = {
-                job.key for job in jobs if not isinstance(job, Selection) or job.settings.trials
-            }
-            to_run = [job for job in left(phase) if job.key in real]
-            seconds = phase_seconds(to_run, count)
-            rows.append(
-                {"phase": phase, "jobs": len(real), "left": len(to_run), "seconds": seconds}
-            )
-        return {"workers": count, "phases": [row for row in rows if row["jobs"]]}
+        return _estimate(planned, cache, count)
 
-    pool = Workers(count, 0, on_progress, lambda: None)
-    bench = JobRunner(cache, pool, spaces, environments)
-    with cache.locked():
+    executor = registry.make_executor()
+    runner = JobRunner(cache, executor.workers(1), spaces, environments)
+    with cache.locked(), waiting("Comparing"):
         try:
-            for phase in planned:
-                if jobs := left(phase):
-                    _run_phase(bench, phase, jobs, count, on_progress)
+            for phase, jobs in planned.items():
+                _run_phase(runner, phase, [job for job in jobs if not cache.done(job.key)], count)
         finally:
-            pool.close()
-        sources = (s for cell in cells for s in (cell.selection.source, cell.selection.reference))
-        results = collect(cells, cache, {s.key: bench.path(s) for s in sources})
+            executor.stop()
+        paths = {}
+        for cell in cells:
+            for run in (cell.selection.source, cell.selection.reference):
+                paths[run.key] = runner.path(run)
+        results = collect(cells, cache, paths)
         write_comparison(results, out)
     return results

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from blast_agent.comparison.plan import Cell, Job, Learning, Scoring, Selection
 from blast_agent.core.training import CHOOSING_EPISODES
 from blast_agent.core.tuning import SCREENING_EPISODES, share_out
-from blast_agent.settings import Recipe
+from blast_agent.recipe import Recipe
 
 _ONLINE_UPDATE_SECONDS = 0.0033
 _CLONING_UPDATE_SECONDS = 0.0015
@@ -28,7 +28,7 @@ def _training_seconds(recipe: Recipe, tasks: int, episodes: int) -> float:
         seconds += _CLONING_UPDATE_SECONDS * recipe.cloning_for(tasks)
 
     restarts = _SHARE_OF_RESTARTS_USED * recipe.restarts
-    updates_per_candidate = recipe.checkpoint_every or recipe.updates
+    updates_per_candidate = recipe.candidate_every or recipe.updates
     candidates = restarts + math.ceil(recipe.updates / updates_per_candidate)
     if candidates > 1:  # each one plays, so that the best can be chosen
         episodes += round(CHOOSING_EPISODES * candidates)

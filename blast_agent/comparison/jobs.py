@@ -3,16 +3,16 @@
 import shutil
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from blast_agent.core.training import TrainingJob, play, train
-from blast_agent.data.spaces import Spaces
+from blast_agent.core.evaluation import Environments, play_tasks
+from blast_agent.core.promotion import report
+from blast_agent.core.training import TrainingJob, train
+from blast_agent.core.workers import IN_PLACE
 from blast_agent.data.transitions import flat_columns
-from blast_agent.envs.description import EnvFactory
 from blast_agent.errors import BlastError, DivergedError
-from blast_agent.pipeline.boundaries import play_agent
-from blast_agent.runtime.workers import report_progress
+from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.schema import Schema
 from blast_agent.seeds import derive
@@ -50,70 +50,72 @@ def learn(stream: Stream, folder: Path, first: Path | None) -> Cost:
             learner = stream.learner.model_dump(mode="json")
             catalog.set("stream", catalog.get("stream") | {"learner": learner})
         copy.rename(folder)
-    label = f"seed {stream.seed}, {'ewc' if stream.learner.ewc else stream.learner.start}"
-
-    def listener(stage: str, done: int, total: int) -> None:
-        report_progress(f"{label}: {stage} (%)", 100 * done // max(total, 1), 100)
-
-    memory = run_stream(stream, folder, listener, resume=True)
-    if memory.problems:
-        raise BlastError(f"the run in {folder} failed: {memory.problems[0]}")
+    learner_name = "ewc" if stream.learner.ewc else stream.learner.start
+    memory = run_stream(stream, folder, resume=True, label=f"seed {stream.seed}, {learner_name}: ")
+    if failures := scheduler_of(folder).log.failures:
+        raise BlastError(f"the run in {folder} failed: {failures[0]}")
     status = memory.status()
-    probes = sum(begun["steps"] for begun in status["starts"])
-    return Cost(seconds=time.monotonic() - start, steps=status["steps"] + probes)
+    start_steps = sum(begun["steps"] for begun in status["starts"])
+    return Cost(seconds=time.monotonic() - start, steps=status["steps"] + start_steps)
 
 
 def play_memory(stages: Sequence[TrainingJob], weights: Weights) -> Played:
     """Train from scratch for each stage. A training that diverges earns random play's returns."""
     played, last = {}, Played(stages={})
-    for problem in stages:
-        start, name = time.monotonic(), problem.records[-1].name
+    for job in stages:
+        start, name = time.monotonic(), job.records[-1].name
         try:
-            candidate = train(problem, weights, shown=False)
+            candidate = train(job, weights)
         except DivergedError:
-            played[name] = {t.name: t.random_returns for t in problem.records if t.random_returns}
+            played[name] = {t.name: t.random_returns for t in job.records if t.random_returns}
             last = Played(stages={}, seconds=time.monotonic() - start, diverged=True)
             continue
-        kept = [task.pool[candidate.kept[task.record.name]] for task in problem.tasks]
-        columns = [flat_columns(replace(rows, scores={}).columns()) for rows in kept]
+        seconds, row_bytes = time.monotonic() - start, 0
+        for task in job.tasks:
+            rows = replace(task.pool[candidate.kept[task.record.name]], scores={}).in_memory()
+            row_bytes += sum(array.nbytes for array in flat_columns(rows.columns()).values())
         last = Played(
             stages={},
-            seconds=time.monotonic() - start,
+            seconds=seconds,
             steps=candidate.steps,
-            row_bytes=sum(array.nbytes for rows in columns for array in rows.values()),
+            row_bytes=row_bytes,
             policy_bytes=sum(array.nbytes for array in candidate.policy.arrays.values()),
         )
-        seed, episodes = derive(problem.seed, "report"), problem.recipe.episodes
-        played[name] = {
-            task: play(candidate.policy, task, make_env, episodes, seed)
-            for task, make_env in problem.environments.items()
-        }
+        played[name] = report(job, candidate.policy, IN_PLACE)
     return last.updated(stages=played)
 
 
-def play_agents(
-    agents: Mapping[str, AgentSnapshot],
-    each_its_own: bool,
-    final_only: bool,
-    spaces: Spaces,
-    environments: Mapping[str, EnvFactory],
-    episodes: int,
-    seed: int,
-) -> Played:
-    """Each task's local policy plays the tasks so far, or with `each_its_own` just that task."""
-    names, seed = list(agents), derive(seed, "report")
-    stages: dict[str, dict[str, Returns]] = {}
-    own: dict[str, Returns] = {}
-    for count, name in enumerate(names, 1):
-        if each_its_own or not final_only or count == len(names):
-            tasks = [name] if each_its_own else names[:count]
-            playable = {task: environments[task] for task in tasks if task in environments}
-            returns = play_agent(agents[name], spaces, playable, episodes, seed)
-            stages[name] = own = own | returns if each_its_own else returns
-    size = sum(
-        weights.nbytes
-        for name in (names if each_its_own else names[-1:])
-        for key, weights in agents[name].weights.items()
-        if key.startswith(_ACTOR_WEIGHTS)
-    )
-    return Played(stages={names[-1]: own} if final_only else stages, policy_bytes=size)
+@dataclass(frozen=True)
+class LocalPolicies:
+    """Each task's local policy, in the order of the tasks, and where and how they are played."""
+
+    agents: Mapping[str, AgentSnapshot]
+    environments: Environments
+    episodes: int
+    seed: int
+    final_only: bool
+
+    def _play(self, agent: str, tasks: Sequence[str]) -> dict[str, Returns]:
+        playable = {task: self.environments[task] for task in tasks if task in self.environments}
+        return play_tasks(self.agents[agent], playable, self.episodes, derive(self.seed, "report"))
+
+    def _actor_bytes(self, agent: str) -> int:
+        weights = self.agents[agent].weights.items()
+        return sum(array.nbytes for name, array in weights if name.startswith(_ACTOR_WEIGHTS))
+
+    def play_own_tasks(self) -> Played:
+        """Every policy is kept, and plays only its own task."""
+        stages, returns = {}, dict[str, Returns]()
+        for name in self.agents:
+            returns = returns | self._play(name, [name])
+            stages[name] = returns
+        if self.final_only:
+            stages = {[*self.agents][-1]: returns}
+        return Played(stages=stages, policy_bytes=sum(map(self._actor_bytes, self.agents)))
+
+    def play_tasks_so_far(self) -> Played:
+        """Only the latest policy is kept, and plays all the tasks so far."""
+        names = [*self.agents]
+        last_tasks = names[-1:] if self.final_only else names
+        stages = {name: self._play(name, names[: names.index(name) + 1]) for name in last_tasks}
+        return Played(stages=stages, policy_bytes=self._actor_bytes(names[-1]))

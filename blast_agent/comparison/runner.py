@@ -2,21 +2,22 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from blast_agent.comparison.cache import Cache
-from blast_agent.comparison.jobs import Cost, Played, learn, play_agents, play_memory
+from blast_agent.comparison.jobs import Cost, LocalPolicies, Played, learn, play_memory
 from blast_agent.comparison.plan import Cell, Existing, Job, Learning, Scoring, Selection, Source
-from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.commit import add_trials, commit, consolidate_to_files
+from blast_agent.core.consolidation import Experience, Revision
+from blast_agent.core.evaluation import Environments
+from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.training import TaskRows, TrainingJob
-from blast_agent.core.tuning import best_weights
+from blast_agent.core.tuning import Search, next_round
+from blast_agent.core.workers import Workers
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Transitions
-from blast_agent.envs.snapshot import EnvSnapshot
-from blast_agent.pipeline.owner import owner_of
-from blast_agent.runtime.workers import Executor
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.stored_agents import restored
 from blast_agent.seeds import derive, generator
@@ -36,7 +37,7 @@ class Tuning(Cost):
 def archived_agent(catalog: Catalog, entry: Archived) -> AgentSnapshot | None:
     if entry.agent is None:
         return None
-    arrays = catalog.load(entry.agent, f"the agent of {entry.task!r}")
+    arrays = catalog.arrays.load(entry.agent, f"the agent of {entry.task!r}")
     return restored(entry.description, arrays, catalog.spaces)
 
 
@@ -59,9 +60,7 @@ def _reservoir(tasks: list[TaskRows], capacity: int, seed: int) -> list[TaskRows
 
 
 class JobRunner:
-    def __init__(
-        self, cache: Cache, workers: Executor, spaces: Spaces, environments: dict[str, EnvSnapshot]
-    ):
+    def __init__(self, cache: Cache, workers: Workers, spaces: Spaces, environments: Environments):
         self._cache, self._workers = cache, workers
         self._spaces, self._environments = spaces, environments
 
@@ -71,17 +70,18 @@ class JobRunner:
             result = self._learn(job)
         elif isinstance(job, Scoring):
             result = self._score(job)
+        elif isinstance(job, Selection):
+            result = self._tune(job)
         else:
-            result = self._tune(job) if isinstance(job, Selection) else self._play(job)
+            result = self._play(job)
         self._cache.put(job.key, result)
 
     def path(self, source: Source) -> Path:
         return source.path if isinstance(source, Existing) else self._cache.folder(source.key)
 
     def _learn(self, job: Learning) -> Cost:
-        cost = self._workers.run(
-            learn, job.stream, self.path(job), self.path(job.first) if job.first else None
-        )
+        first = self.path(job.first) if job.first else None
+        cost = self._workers.run(partial(learn, job.stream, self.path(job), first))
         before = self._cache.get(job.first.key, Cost).seconds if job.first else 0
         return cost.updated(seconds=cost.seconds + before)
 
@@ -91,25 +91,28 @@ class JobRunner:
             entries, tasks = catalog.events(Archived), {t.name: t for t in task_order(catalog)}
             settings = job.settings.updated(seed=catalog.settings.seed)
         folder = RunFolder(self._cache.folder(job.key))
-        folder.path.mkdir(exist_ok=True)
+        folder.create()
         for name, record in tasks.items():
             task = Task(**record.model_dump(include=set(Task.model_fields)))
-            earlier: tuple[TaskRecord, Transitions] | None = None
-            for entry in (entry for entry in entries if entry.task == name):
+            earlier = None
+            for entry in [entry for entry in entries if entry.task == name]:
                 with source.read() as catalog:
                     rows, agent = catalog.archived_rows(entry), archived_agent(catalog, entry)
-                make_env = self._environments.get(name)
                 experience = Experience(
-                    task, self._spaces, settings, job.functions, rows, agent, make_env
+                    task,
+                    self._spaces,
+                    settings,
+                    job.functions,
+                    rows,
+                    snapshots=[Snapshot(entry.step, agent)] if agent else [],
+                    env=self._environments.get(name),
+                    earlier=earlier,
                 )
-                done = self._workers.run(consolidate, experience, Weights(), earlier)
+                call = partial(consolidate_to_files, experience, Weights(), folder.arrays)
+                saved = self._workers.run(call)
                 with folder.write() as catalog:
-                    earlier = (
-                        TaskRecord(**done.record, pool=catalog.save_pool(done.pool)),
-                        done.pool,
-                    )
-                    catalog.put_task(earlier[0], done.kept)
-        folder.sweep()
+                    catalog.put_task(saved.record, saved.kept)
+                    earlier = Revision(saved.record, catalog.pool(saved.record), saved.kept)
         return Cost()
 
     def _tasks(self, selection: Selection) -> list[TaskRows]:
@@ -119,13 +122,14 @@ class JobRunner:
         tasks = []
         with RunFolder(path).read() as catalog:
             for record in task_order(catalog):
-                pool, count = catalog.pool(record), record.rows_kept
+                # In memory, because the source folder may be in use by another process.
+                pool, count = catalog.pool(record).in_memory(), record.rows_kept
                 if selection.keep or not method.takes_keep:
                     count = min(selection.settings.rows_to_keep(record.rows_seen), len(pool))
                 scores = {n: s for n, s in pool.scores.items() if n in functions.heuristics}
                 scores = scores or pool.scores  # a folder that has only a user's heuristics
                 if method.blended:
-                    scores = {"equal": np.mean([*map(ranks, scores.values())], 0)}
+                    scores = {"equal": np.mean([ranks(score) for score in scores.values()], axis=0)}
                 record = record.updated(
                     rows_kept=count,
                     heuristics=tuple(scores),
@@ -139,33 +143,41 @@ class JobRunner:
     def _tune(self, selection: Selection) -> Tuning:
         """In a run folder of its own, which `report` and `posterior` can open."""
         start, tasks, weights = time.monotonic(), self._tasks(selection), Weights()
-        if len(names := tasks[0].record.heuristics) == 1:
+        names = tasks[0].record.heuristics
+        if len(names) == 1:
             weights = Weights(shares={names[0]: 1}, tilt=OPENING_PULL)
-        owner = owner_of(self._cache.folder(selection.key))
-        owner.environments.update(self._environments)
-        owner.pruners[selection.functions.pruner_name] = selection.functions.pruner
         settings = selection.settings.updated(seed=_TUNING_SEED)
+        if not settings.trials:
+            return Tuning(weights=weights, seconds=time.monotonic() - start)
 
-        def select() -> None:
-            with owner.folder.write() as catalog:
-                for task in tasks:
-                    record = task.record.updated(pool=catalog.save_pool(task.pool))
-                    catalog.put_task(record, task.selected(weights))
-                for key, value in {"spaces": self._spaces, "settings": settings}.items():
-                    catalog.set(key, value)
-                catalog.set("weights", weights)
+        folder = RunFolder(self._cache.folder(selection.key))
+        folder.create()
+        records = [task.record.updated(pool=folder.arrays.save_rows(task.pool)) for task in tasks]
 
-        steps = 0
-        if settings.trials:
-            with owner.writing():
-                select()
-                weights = best_weights(
-                    owner, settings, self._workers, 1, settings.trials, in_all=True
-                ).weights
-                select()
-            with owner.folder.read() as catalog:
-                steps = catalog.tuning_steps
-        return Tuning(weights=weights, seconds=time.monotonic() - start, steps=steps)
+        def select(chosen: Weights) -> None:
+            with folder.write() as catalog:
+                for record, task in zip(records, tasks, strict=True):
+                    catalog.put_task(record, task.selected(chosen))
+                catalog.set("spaces", self._spaces)
+                catalog.set("settings", settings)
+                catalog.set("weights", chosen)
+
+        select(weights)
+        pruners = {selection.functions.pruner_name: selection.functions.pruner}
+        with folder.read() as catalog:
+            job = TrainingJob.read(catalog, settings, self._environments_of(tasks), pruners)
+            search = Search.begin(catalog, job, settings.trials, in_all=True)
+        while search.winner is None:
+            done, search = len(search.trials), next_round(search, self._workers)
+            commit(folder, partial(add_trials, trials=search.trials[done:]))
+        select(search.winner)
+        with folder.read() as catalog:
+            steps = catalog.tuning_steps
+        return Tuning(weights=search.winner, seconds=time.monotonic() - start, steps=steps)
+
+    def _environments_of(self, tasks: list[TaskRows]) -> Environments:
+        names = [task.record.name for task in tasks]
+        return {name: self._environments[name] for name in names if name in self._environments}
 
     def _play(self, cell: Cell) -> Played:
         selection, seed = cell.selection, derive(cell.seed, "compare")
@@ -175,16 +187,20 @@ class JobRunner:
                 last = {entry.task: entry for entry in catalog.events(Archived)}
                 found = {t.name: archived_agent(catalog, last[t.name]) for t in task_order(catalog)}
             agents = {name: agent for name, agent in found.items() if agent}
-            how = (method.plays == "actors", cell.final_only, self._spaces, self._environments)
-            return self._workers.run(play_agents, agents, *how, recipe.episodes, seed)
+            local = LocalPolicies(
+                agents, self._environments, recipe.episodes, seed, cell.final_only
+            )
+            play = local.play_own_tasks if method.plays == "actors" else local.play_tasks_so_far
+            return self._workers.run(play)
+
         tasks = [replace(t, record=t.record.updated(seed=seed)) for t in self._tasks(selection)]
+        first_stage = len(tasks) if cell.final_only else 1
         stages = []
-        for count in [len(tasks)] if cell.final_only else range(1, len(tasks) + 1):
+        for count in range(first_stage, len(tasks) + 1):
             known = tasks[:count]
             if method.reservoir:
                 known = _reservoir(known, sum(task.record.rows_kept for task in tasks), seed)
-            names = [task.record.name for task in known]
-            environments = {n: self._environments[n] for n in names if n in self._environments}
+            environments = self._environments_of(known)
             stages.append(TrainingJob(self._spaces, known, environments, recipe, seed))
         weights = self._cache.get(selection.key, Tuning).weights
-        return self._workers.run(play_memory, stages, weights)
+        return self._workers.run(partial(play_memory, stages, weights))

@@ -13,8 +13,9 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError, DamagedError
 from blast_agent.policy.memory_policy import policy_bytes
+from blast_agent.recipe import Recipe
 from blast_agent.selection.pruners import select, tilted
-from blast_agent.settings import Recipe, Settings
+from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import TaskRecord
 
@@ -44,26 +45,28 @@ def shares(sizes: Array, needs: Array, total: float) -> Array:
 
 
 def _needs(catalog: Catalog, tasks: Sequence[TaskRecord]) -> Array:
-    policy = catalog.promoted
-    retained = policy.stand_ins | normalised(policy.returns, tasks) if policy else {}
+    retained: dict[str, float] = {}
+    if policy := catalog.promoted:
+        retained = policy.stand_ins | normalised(policy.returns, tasks)
     retention = np.array([retained.get(task.name, _NEW_TASK_RETENTION) for task in tasks])
     return np.asarray(1 + (NEED_OF_FORGOTTEN - 1) * (1 - retention))
 
 
 def _shrink(catalog: Catalog, task: TaskRecord, count: int) -> None:
-    """Rows that were not selected go first, and among equals those that λ likes least."""
+    """Cut a pool to `count` rows. Unselected rows go first, then those that λ likes least."""
     pool, kept = catalog.pool(task), catalog.kept(task)
-    safe = kept if count >= len(kept) else kept[:0]
-    at_risk = np.setdiff1d(np.arange(len(pool)), kept) if len(safe) else kept
-    stay, rng = safe, selection_rng(task.seed, task.name)
-    if count > len(safe):
+    if count >= len(kept):
+        staying, at_risk = kept, np.setdiff1d(np.arange(len(pool)), kept)
+    else:
+        staying, at_risk = kept[:0], kept
+    if count > len(staying):
         rows = pool[at_risk]
-        groups = windows(rows, task.window)
-        saved = select(rows.scores, catalog.weights, tilted, count - len(safe), rng, groups)
-        stay = np.union1d(safe, at_risk[saved])
-    kept = np.flatnonzero(np.isin(stay, kept))
-    changes = {"pool": catalog.save_pool(pool[stay]), "pool_rows": count, "rows_kept": len(kept)}
-    catalog.put_task(task.model_copy(update=changes), kept)
+        rng, groups = selection_rng(task.seed, task.name), windows(rows, task.window)
+        spared = select(rows.scores, catalog.weights, tilted, count - len(staying), rng, groups)
+        staying = np.union1d(staying, at_risk[spared])
+    kept = np.flatnonzero(np.isin(staying, kept))
+    file = catalog.arrays.save_rows(pool[staying])
+    catalog.put_task(task.updated(pool=file, pool_rows=count, rows_kept=len(kept)), kept)
 
 
 def enforce_budget(catalog: Catalog, recipe: Recipe) -> None:
@@ -73,15 +76,17 @@ def enforce_budget(catalog: Catalog, recipe: Recipe) -> None:
         return
     catalog.forget_old_policies()
     rows = np.array([task.pool_rows for task in tasks])
-    row_cost, room = np.ones(len(tasks)), float(budget.rows or 0)
     if budget.bytes:
-        row_cost = np.array([catalog.size(task.pool) or 1 for task in tasks]) / rows
-        recipes = (recipe, Recipe())
-        policy = max(policy_bytes(catalog.spaces, r, len(tasks)) for r in recipes)
+        row_cost = np.array([catalog.arrays.size(task.pool) or 1 for task in tasks]) / rows
+        # A later call may train with the default recipe, whose policy must fit too.
+        policy = max(policy_bytes(catalog.spaces, r, len(tasks)) for r in (recipe, Recipe()))
         room = budget.bytes - policy - _HEADER_BYTES * len(tasks)
+    else:
+        row_cost, room = np.ones(len(tasks)), budget.rows or 0
     # Every task keeps its first row whatever happens.
     spare = shares((rows - 1) * row_cost, _needs(catalog, tasks), max(room - row_cost.sum(), 0))
-    for task, count in zip(tasks, 1 + (spare / row_cost + 1e-6).astype(int), strict=True):
+    counts = 1 + (spare / row_cost + 1e-6).astype(int)
+    for task, count in zip(tasks, counts.tolist(), strict=True):
         if count < task.pool_rows:
             with suppress(DamagedError):  # reading that task says so; the new rows must be saved
-                _shrink(catalog, task, int(count))
+                _shrink(catalog, task, count)

@@ -1,21 +1,20 @@
-"""A worker's job at a boundary: measure the local policy, then label, score and prune its rows."""
+"""The steps that turn a task's experience into a labelled, scored pool. `loop.py` joins them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from blast_agent.core.evaluation import Policy, RandomPolicy, Watched, returns_of
+from blast_agent.core.evaluation import Policy, RandomPolicy, returns_of
+from blast_agent.core.local_policy import Snapshot, StateLog, best_snapshot
 from blast_agent.data.episodes import best_episodes, sample, windows
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, flat_columns, rows_of
-from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.envs.guard import TaskEnv
 from blast_agent.errors import BlastError, DivergedError, explained
-from blast_agent.runtime.workers import report_progress
-from blast_agent.sb3.agents import AgentFile, AgentSnapshot
+from blast_agent.progress import report_progress
 from blast_agent.sb3.rollouts import roll_out
-from blast_agent.sb3.stored_agents import stored
 from blast_agent.seeds import derive, generator, global_seed
 from blast_agent.selection.agent import Agent, AgentSource
 from blast_agent.selection.methods import Methods
@@ -26,110 +25,65 @@ from blast_agent.settings import Settings
 from blast_agent.store.records import Returns, Task, TaskRecord
 
 VISITED_STATES = 2000
+UNSAVED_POOL = "0" * 64  # in a record, until its pool has a file
 _OPENING_STEPS = 50
 
 
 @dataclass(frozen=True)
+class Revision:
+    """A consolidated task."""
+
+    record: TaskRecord
+    pool: Transitions
+    kept: Array  # the pool's rows that are in the global buffer
+
+
+@dataclass(frozen=True)
 class Experience:
-    """What a task leaves behind: its local buffer, its local policy, or both."""
+    """What a task leaves behind: its local buffer, snapshots of its learner, or both."""
 
     task: Task
     spaces: Spaces
     settings: Settings
     methods: Methods
     rows: Transitions | None
-    agent: AgentSource | None
-    make_env: EnvSnapshot | None
-    rollout_steps: int = 0  # with an agent and an environment, generate the rows instead
+    snapshots: Sequence[Snapshot] = ()
+    env: TaskEnv | None = None
+    rollout_steps: int = 0  # with a learner and an environment, generate the rows instead
+    earlier: Revision | None = None  # the task so far, if this extends it
 
 
 @dataclass(frozen=True)
 class Consolidated:
+    revision: Revision
+    local_buffer: Transitions
+    local_policy: AgentSource | None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows of a new pool: some of the earlier pool, and some of the local buffer."""
+
+    old: Transitions | None
+    new: Transitions
+    rows_seen: int  # in all of the task's revisions
+    episodes_seen: int
+    keep: int
+
+    @property
+    def rows(self) -> Transitions:
+        return Transitions.concatenate([self.old, self.new] if self.old else [self.new])
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A pool with the local policy's actions, and what is known of that policy."""
+
     pool: Transitions
-    kept: Array
-    record: dict[str, Any]  # a `TaskRecord`, but for the file that its pool has yet to get
-    new_rows: int
-    archived_rows: Transitions | None = None
-    archived_agent: tuple[dict[str, Any], dict[str, Array]] | None = None
-
-
-def _fit_agent(
-    rows: Transitions, job: Experience, spread: Sequence[float] = (), cloned: Array | None = None
-) -> Agent:
-    """CQL stands in for an agent that is not at hand, or for the Q-function that one lacks."""
-    from blast_agent.offline.batches import TrainingTask
-    from blast_agent.offline.training import ActorTraining
-
-    recipe = job.settings.for_fitted_agent
-    with global_seed(derive(job.settings.seed, "fit", job.task.name)):
-        training = ActorTraining(
-            {job.task.name: TrainingTask(rows, spread, cloned)}, job.spaces, recipe
-        )
-        list(training.checkpoints(report_progress))
-    return training.agent()
-
-
-def _labelled(
-    rows: Transitions, agent: Agent, spread: Sequence[float] = (), probes: int = 0
-) -> Transitions:
-    try:
-        actions = agent.act(rows.observations)
-    except ValueError as error:  # torch's distributions refuse NaN
-        raise DivergedError(f"the agent has diverged or does not fit: {error}") from error
-    if not np.isfinite(actions).all():
-        raise DivergedError("the agent has diverged: its actions are not finite")
-    probed = probe(agent, rows.observations, spread, probes)
-    return replace(rows, local_actions=actions, probe_actions=probed)
-
-
-def _scored(rows: Transitions, agent: Agent, job: Experience) -> Transitions:
-    scores = {}
-    for done, (name, heuristic) in enumerate(job.methods.heuristics.items()):
-        report_progress("scoring", done, len(job.methods.heuristics))
-        with explained(f"heuristic {name} failed"):
-            rng = generator(job.settings.seed, "score", job.task.name)
-            scores[name] = np.asarray(heuristic(rows, agent, rng), np.float32)
-        if scores[name].shape != (len(rows),):
-            raise BlastError(
-                f"heuristic {name} gave shape {scores[name].shape}, not ({len(rows)},)"
-            )
-        if not np.isfinite(scores[name]).all():
-            raise DivergedError(f"heuristic {name} gave NaN or infinity: has the critic diverged?")
-    report_progress("scoring", len(scores), len(scores))
-    return replace(rows, scores=scores)
-
-
-def _measured(policy: Policy, job: Experience) -> Returns | None:
-    if job.make_env is None:
-        return None
-    seed = derive(job.settings.seed, "reference", job.task.name)
-    return returns_of(policy, job.make_env, job.settings.training.episodes, seed)
-
-
-def _visited(states: Observations, steps: Array, rng: np.random.Generator) -> Observations:
-    """Early steps are drawn more often: every episode passes there, and a slip costs all of it."""
-    weights = 1 / (steps + _OPENING_STEPS)
-    return rows_of(states, rng.choice(len(steps), VISITED_STATES, p=weights / weights.sum()))  # type: ignore[no-any-return]
-
-
-def _without(rows: Transitions, known: Transitions) -> Transitions:
-    """A job that restarts from the same seed takes the same steps again."""
-    if not (rows and known):
-        return rows
-
-    def keys(part: Transitions) -> Array:
-        step = {"from": part.observations, "by": part.actions, "to": part.next_observations}
-        arrays = [np.ascontiguousarray(array) for _, array in sorted(flat_columns(step).items())]
-        table = np.hstack([array.reshape(len(part), -1).view(np.uint8) for array in arrays])
-        return table.view(f"V{table[0].nbytes}")[:, 0]
-
-    return rows[~np.isin(keys(rows), keys(known))]
-
-
-def _for_archive(job: Experience) -> tuple[dict[str, Any], dict[str, Array]] | None:
-    agent = job.agent if job.settings.archive else None
-    agent = agent.snapshot(job.spaces) if isinstance(agent, AgentFile) else agent
-    return stored(agent) if isinstance(agent, AgentSnapshot) else None
+    agent: Agent
+    probe_spread: tuple[float, ...]
+    returns: Returns | None
+    state_log: StateLog | None = None
 
 
 def selection_rng(seed: int, task: str) -> np.random.Generator:
@@ -137,91 +91,217 @@ def selection_rng(seed: int, task: str) -> np.random.Generator:
     return generator(seed, "select", task)
 
 
-def consolidate(
-    job: Experience, weights: Weights, earlier: tuple[TaskRecord, Transitions] | None
-) -> Consolidated:
-    """`earlier` is the task's current revision and pool, when `job` extends it."""
-    settings, name = job.settings, job.task.name
-    agent = job.agent(job.spaces, settings.device) if job.agent else None
-    archived_agent = _for_archive(job)
-    rows = job.rows
-    if agent and job.make_env and job.rollout_steps:
-        seed = derive(settings.seed, "rollout", name, earlier[0].revision if earlier else 0)
+def choose_local_policy(experience: Experience) -> AgentSource | None:
+    if not experience.snapshots:
+        return None
+    return best_snapshot(experience.snapshots, experience.env, experience.settings).agent
+
+
+def local_buffer(experience: Experience, agent: Agent | None) -> Transitions:
+    """The recorded rows, or for an on-policy learner those that its policy now generates."""
+    rows, name = experience.rows, experience.task.name
+    if agent and experience.env and experience.rollout_steps:
+        revision = experience.earlier.record.revision if experience.earlier else 0
+        seed = derive(experience.settings.seed, "rollout", name, revision)
         with global_seed(seed), explained("the rollout failed"):
-            rows = roll_out(agent, job.make_env, job.rollout_steps, seed % 2**30)
+            rows = roll_out(agent, experience.env, experience.rollout_steps, seed % 2**30)
     if not rows:
         raise BlastError(f"task {name!r} has no usable rows")
+    return rows
 
-    old, old_pool = earlier or (None, rows[:0])
-    seen = len(rows) + (old.rows_seen if old else 0)
-    size = settings.pool_size(seen)
-    rng = generator(settings.seed, "pool", name, seen)
-    share = min(round(size * (1 - len(rows) / seen)), len(old_pool))
-    window = settings.rows_per_window
-    new_rows = _without(sample(rows, size - share, rng, window), old_pool)
-    old_rows = sample(old_pool, size - len(new_rows), rng, window)
-    episodes_before = old.episodes_seen if old else 0
-    new_rows = replace(new_rows, episodes=new_rows.episodes + episodes_before)
-    pool = Transitions.concatenate([old_rows, new_rows])
 
-    keep = min(settings.rows_to_keep(seen), len(pool))
-
-    player = None
-    if agent:
-        _labelled(pool[:1], agent)  # names a diverged agent before its episodes fail
-        player = Watched(agent)
-        best, local = None, _measured(player, job)
-    else:
-        best, returns = best_episodes(rows)
-        local = Returns.of(returns) if returns else None
-    if old and old.local_returns and local and old.local_returns.mean > local.mean:
-        # The earlier agent is gone, but its labels are not: they stay, and teach a stand-in.
-        spread, local, player = old.probe_spread, old.local_returns, None
-        agent = _fit_agent(old_pool, job, spread)
-        pool = old_rows
-        if new_rows:
-            new_rows = _labelled(new_rows, agent, spread, old_pool.probe_actions.shape[1])
-            pool = Transitions.concatenate([old_rows, new_rows])
-    else:
-        agent, spread = agent or _fit_agent(rows, job, cloned=best), spread_of(pool, job.spaces)
-        pool = _labelled(pool, agent, spread, settings.probes_for(keep) * any(spread))
-    if player and player.times:
-        states, steps = player.seen(), np.array(player.times)
-    else:
-        stand_in = pool[best_episodes(pool)[0]]
-        states, steps = stand_in.observations, stand_in.steps
-    agent = replace(
-        agent,
-        critic=agent.critic or _fit_agent(pool, job, spread).critic,
-        visited=_visited(states, steps, rng),
+def pool_rng(experience: Experience, rows: Transitions) -> np.random.Generator:
+    rows_before = experience.earlier.record.rows_seen if experience.earlier else 0
+    return generator(
+        experience.settings.seed, "pool", experience.task.name, rows_before + len(rows)
     )
-    with global_seed(settings.seed):
-        pool = _scored(pool, agent, job)
-        rng = selection_rng(settings.seed, name)
-        kept = select(pool.scores, weights, job.methods.pruner, keep, rng, windows(pool, window))
 
-    random = old.random_returns if old else None
-    told = {
-        key: value if value is not None or not old else getattr(old, key) for key, value in job.task
-    }
-    record = told | {
-        "revision": old.revision + 1 if old else 1,
-        "rows_seen": seen,
-        "rows_kept": keep,
-        "pool_rows": len(pool),
-        "episodes_seen": episodes_before + int(rows.episodes.max()) + 1,
-        "heuristics": tuple(pool.scores),
-        "score_quartiles": {
-            n: np.percentile(s, [25, 50, 75]).tolist() for n, s in pool.scores.items()
-        },
-        "pruner": job.methods.pruner_name,
-        "seed": settings.seed,
-        "window": window,
-        "probe_spread": spread,
-        "local_returns": local or (old.local_returns if old else None),
-        "random_returns": random
-        or _measured(RandomPolicy(job.spaces, generator(settings.seed, "random")), job),
-    }
-    return Consolidated(
-        pool, kept, record, len(rows), rows if settings.archive else None, archived_agent
+
+def sample_pool(experience: Experience, rows: Transitions, rng: np.random.Generator) -> Sample:
+    """A uniform sample of all the rows that the task has seen, in this revision and before."""
+    settings, earlier = experience.settings, experience.earlier
+    window = settings.rows_per_window
+    rows_seen, episodes_seen = len(rows), int(rows.episodes.max()) + 1
+    if earlier is None:
+        new = sample(rows, settings.pool_size(rows_seen), rng, window).in_memory()
+        keep = min(settings.rows_to_keep(rows_seen), len(new))
+        return Sample(None, new, rows_seen, episodes_seen, keep)
+
+    rows_seen += earlier.record.rows_seen
+    size = settings.pool_size(rows_seen)
+    old_share = min(round(size * (1 - len(rows) / rows_seen)), len(earlier.pool))
+    new = sample(rows, size - old_share, rng, window)
+    # A job that restarts from the same seed takes the same steps again.
+    new = new[~np.isin(_fingerprints(new), _fingerprints(earlier.pool))].in_memory()
+    new = replace(new, episodes=new.episodes + earlier.record.episodes_seen)
+    old = sample(earlier.pool, size - len(new), rng, window).in_memory()
+    keep = min(settings.rows_to_keep(rows_seen), len(old) + len(new))
+    return Sample(old, new, rows_seen, episodes_seen + earlier.record.episodes_seen, keep)
+
+
+def _fingerprints(rows: Transitions, rows_per_pass: int = 1024) -> Array:
+    """A hash of each row's state, action and next state."""
+    hashes = []
+    for start in range(0, len(rows), rows_per_pass):
+        part = rows[start : start + rows_per_pass]
+        step = {"from": part.observations, "by": part.actions, "to": part.next_observations}
+        arrays = [np.ascontiguousarray(array) for _, array in sorted(flat_columns(step).items())]
+        table = np.hstack([array.reshape(len(part), -1).view(np.uint8) for array in arrays])
+        hashes += [hashlib.blake2b(row, digest_size=16).digest() for row in table]
+    return np.array(hashes, "S16")
+
+
+def _fit_agent(
+    experience: Experience,
+    rows: Transitions,
+    spread: Sequence[float] = (),
+    cloned: Array | None = None,
+) -> Agent:
+    """CQL takes the place of an agent that is not at hand, or of the Q-function that one lacks."""
+    from blast_agent.offline.batches import TrainingTask
+    from blast_agent.offline.training import ActorTraining
+
+    name, settings = experience.task.name, experience.settings
+    tasks = {name: TrainingTask(rows.in_memory(), spread, cloned)}
+    with global_seed(derive(settings.seed, "fit", name)):
+        training = ActorTraining(tasks, experience.spaces, settings.for_fitted_agent)
+        list(training.candidates(report_progress))
+    return training.agent()
+
+
+def _with_labels(
+    rows: Transitions, agent: Agent, spread: Sequence[float], probes: int
+) -> Transitions:
+    actions = agent.act(rows.observations)
+    if not np.isfinite(actions).all():
+        raise DivergedError("the agent has diverged: its actions are not finite")
+    probe_actions = probe(agent, rows.observations, spread, probes)
+    return replace(rows, local_actions=actions, probe_actions=probe_actions)
+
+
+def _reference_returns(experience: Experience, policy: Policy) -> Returns | None:
+    if experience.env is None:
+        return None
+    settings = experience.settings
+    seed = derive(settings.seed, "reference", experience.task.name)
+    return returns_of(policy, experience.env, settings.training.episodes, seed)
+
+
+def label(
+    experience: Experience, sampled: Sample, rows: Transitions, agent: Agent | None
+) -> Labelled:
+    """Measure the local policy, and give each row its action there and in the row's probes.
+
+    Without an agent, the best episodes among `rows` set the reference and are cloned.
+    """
+    state_log, best_rows = None, None
+    if agent:
+        state_log = StateLog(agent) if experience.env else None
+        returns = _reference_returns(experience, state_log or agent)
+    else:
+        best_rows, episode_returns = best_episodes(rows)
+        returns = Returns.of(episode_returns) if episode_returns else None
+
+    earlier = experience.earlier
+    earlier_returns = earlier.record.local_returns if earlier else None
+    if earlier and earlier_returns and returns and earlier_returns.mean > returns.mean:
+        return _label_as_before(experience, sampled, earlier)
+
+    agent = agent or _fit_agent(experience, rows, cloned=best_rows)
+    pool = sampled.rows
+    spread = spread_of(pool, experience.spaces)
+    probes = experience.settings.probes_for(sampled.keep) if any(spread) else 0
+    pool = _with_labels(pool, agent, spread, probes)
+    return Labelled(pool, agent, spread, returns or earlier_returns, state_log)
+
+
+def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision) -> Labelled:
+    """The earlier agent was better. It is gone, so one fitted to its labels labels the new rows."""
+    spread = earlier.record.probe_spread
+    agent = _fit_agent(experience, earlier.pool, spread)
+    parts = [sampled.old] if sampled.old else []
+    if sampled.new:
+        probes = earlier.pool.probe_actions.shape[1]
+        parts.append(_with_labels(sampled.new, agent, spread, probes))
+    return Labelled(Transitions.concatenate(parts), agent, spread, earlier.record.local_returns)
+
+
+def _visited_states(labelled: Labelled, rng: np.random.Generator) -> Observations:
+    """States that the local policy reaches, from its own episodes or else the pool's best."""
+    if labelled.state_log:
+        states, steps = labelled.state_log.states()
+        positions = np.arange(len(steps))
+    else:
+        positions = np.flatnonzero(best_episodes(labelled.pool)[0])
+        states, steps = labelled.pool.observations, labelled.pool.steps[positions]
+    # Early steps are drawn more often: every episode passes there, and a slip costs all of it.
+    weights = 1 / (steps + _OPENING_STEPS)
+    drawn = rng.choice(positions, VISITED_STATES, p=weights / weights.sum())
+    visited: Observations = rows_of(states, drawn)
+    return visited
+
+
+def score(experience: Experience, labelled: Labelled, rng: np.random.Generator) -> Transitions:
+    """The pool with every heuristic's scores."""
+    pool, agent = labelled.pool, labelled.agent
+    critic = agent.critic or _fit_agent(experience, pool, labelled.probe_spread).critic
+    agent = replace(agent, critic=critic, visited=_visited_states(labelled, rng))
+    heuristics, seed = experience.methods.heuristics, experience.settings.seed
+    scores = {}
+    with global_seed(seed):
+        for done, (name, heuristic) in enumerate(heuristics.items()):
+            report_progress("scoring", done, len(heuristics))
+            with explained(f"heuristic {name} failed"):
+                result = heuristic(pool, agent, generator(seed, "score", experience.task.name))
+                scores[name] = np.asarray(result, np.float32)
+            if scores[name].shape != (len(pool),):
+                shapes = f"{scores[name].shape}, not ({len(pool)},)"
+                raise BlastError(f"heuristic {name} gave shape {shapes}")
+            if not np.isfinite(scores[name]).all():
+                raise DivergedError(
+                    f"heuristic {name} gave NaN or infinity: has the critic diverged?"
+                )
+    report_progress("scoring", len(heuristics), len(heuristics))
+    return replace(pool, scores=scores)
+
+
+def prune(experience: Experience, pool: Transitions, keep: int, weights: Weights) -> Array:
+    """The `keep` rows of the pool that go into the global buffer under λ."""
+    settings = experience.settings
+    rng = selection_rng(settings.seed, experience.task.name)
+    groups = windows(pool, settings.rows_per_window)
+    with global_seed(settings.seed):
+        return select(pool.scores, weights, experience.methods.pruner, keep, rng, groups)
+
+
+def describe_task(
+    experience: Experience, sampled: Sample, labelled: Labelled, pool: Transitions
+) -> TaskRecord:
+    """The new revision's record. What the user did not say this time stays as it was."""
+    settings = experience.settings
+    earlier = experience.earlier.record if experience.earlier else None
+    told = dict(experience.task)
+    if earlier:
+        told = {key: getattr(earlier, key) if told[key] is None else told[key] for key in told}
+    random_returns = earlier.random_returns if earlier else None
+    if random_returns is None:
+        random_policy = RandomPolicy(experience.spaces, generator(settings.seed, "random"))
+        random_returns = _reference_returns(experience, random_policy)
+    quartiles = {name: np.percentile(s, [25, 50, 75]).tolist() for name, s in pool.scores.items()}
+    return TaskRecord(
+        **told,
+        revision=earlier.revision + 1 if earlier else 1,
+        rows_seen=sampled.rows_seen,
+        rows_kept=sampled.keep,
+        pool_rows=len(pool),
+        episodes_seen=sampled.episodes_seen,
+        pool=UNSAVED_POOL,
+        heuristics=tuple(pool.scores),
+        score_quartiles=quartiles,
+        pruner=experience.methods.pruner_name,
+        seed=settings.seed,
+        window=settings.rows_per_window,
+        probe_spread=labelled.probe_spread,
+        local_returns=labelled.returns,
+        random_returns=random_returns,
     )

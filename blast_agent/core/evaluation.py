@@ -1,22 +1,31 @@
-"""Episodes run side by side, so that the policy is called once for each step of all of them."""
+"""Playing episodes. They run side by side, so the policy is called once for a step of them all."""
 
 import math
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from blast_agent.core.workers import IN_PLACE, Workers
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Observations, each, length, rows_of, stacked
+from blast_agent.data.transitions import Array, Observations, length, rows_of, stacked
 from blast_agent.envs.description import EnvFactory
+from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.snapshot import time_limit
-from blast_agent.errors import BlastError, explained
-from blast_agent.seeds import global_seed
+from blast_agent.errors import BlastError, DivergedError, explained
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.progress import report_progress
+from blast_agent.seeds import derive, generator, global_seed
+from blast_agent.selection.agent import AgentSource
 from blast_agent.store.records import Returns
 
 ENDLESS_EPISODE_STEPS = 10_000  # where an environment declares no time limit
 _SIDE_BY_SIDE = 20
+
+Environments = Mapping[str, TaskEnv]  # by task name
 
 
 class Policy(Protocol):
@@ -32,38 +41,53 @@ class RandomPolicy:
         return self.spaces.random_actions(length(observation), self.rng), None
 
 
-class Watched:
-    """A policy that keeps each step's observations."""
-
-    def __init__(self, policy: Policy):
-        self._policy = policy
-        self._seen: list[Observations] = []
-        self.times: list[int] = []  # within their episodes
-
-    def predict(self, observation: Observations, state: Any) -> tuple[Array, Any]:
-        self._seen.append(observation)
-        self.times += [0 if state is None else self.times[-1] + 1] * length(observation)
-        action, state = self._policy.predict(observation, state)
-        return action, state or ()
-
-    def seen(self) -> Observations:
-        return each(lambda *parts: np.concatenate(parts), *self._seen)  # type: ignore[no-any-return]
-
-
 @dataclass
 class Episode:
     total: float = 0.0
     steps: int = 0
-    success: bool | None = None  # at any step
+    success: bool | None = None  # at any step; None if the environment does not tell
+
+
+def _play_side_by_side(policy: Policy, envs: list[Any], seed: int) -> list[Episode]:
+    observations = [env.reset(seed=seed + i)[0] for i, env in enumerate(envs)]
+    episodes = [Episode() for _ in envs]
+    playing = list(zip(envs, episodes, strict=True))
+    state = None
+    limit = time_limit(envs[0]) or ENDLESS_EPISODE_STEPS
+    for step in range(limit):
+        report_progress("playing episodes", step, limit)
+        actions, state = policy.predict(stacked(observations), state)
+        if not np.isfinite(actions).all():
+            raise DivergedError("the policy has diverged: its actions are not finite")
+        observations, unfinished = [], []
+        for row, (env, episode) in enumerate(playing):
+            observation, reward, terminated, truncated, info = env.step(actions[row])
+            episode.total += float(reward)
+            episode.steps += 1
+            success = info.get("success", info.get("is_success"))
+            if success is not None:
+                episode.success = episode.success or bool(success)
+            if not (terminated or truncated):
+                observations.append(observation)
+                unfinished.append(row)
+        if not unfinished:
+            break
+        if len(unfinished) < len(playing):
+            playing = [playing[row] for row in unfinished]
+            if state:
+                state = tuple(rows_of(array, unfinished) for array in state)
+    report_progress("playing episodes", limit, limit)
+    return episodes
 
 
 def play_episodes(policy: Policy, make_env: EnvFactory, count: int, seed: int) -> list[Episode]:
     """Episode i starts from `seed + i`, whichever policy plays it."""
-    with global_seed(seed), ExitStack() as stack, explained("evaluation failed"):
+    with global_seed(seed), explained("evaluation failed"), ExitStack() as stack:
         envs = [stack.enter_context(make_env()) for _ in range(min(count, _SIDE_BY_SIDE))]
         episodes: list[Episode] = []
         while len(episodes) < count:
-            episodes += _play(policy, envs[: count - len(episodes)], seed + len(episodes))
+            left = count - len(episodes)
+            episodes += _play_side_by_side(policy, envs[:left], seed + len(episodes))
     if not all(math.isfinite(episode.total) for episode in episodes):
         raise BlastError("evaluation failed: an episode's return is NaN or infinite")
     return episodes
@@ -71,33 +95,43 @@ def play_episodes(policy: Policy, make_env: EnvFactory, count: int, seed: int) -
 
 def returns_of(policy: Policy, make_env: EnvFactory, count: int, seed: int) -> Returns:
     episodes = play_episodes(policy, make_env, count, seed)
-    told = any(episode.success is not None for episode in episodes)
-    return Returns.of(
-        [episode.total for episode in episodes],
-        sum(episode.steps for episode in episodes),
-        sum(bool(episode.success) for episode in episodes) / count if told else None,
-    )
+    success = None
+    if any(episode.success is not None for episode in episodes):
+        success = sum(bool(episode.success) for episode in episodes) / count
+    steps = sum(episode.steps for episode in episodes)
+    return Returns.of([episode.total for episode in episodes], steps, success)
 
 
-def _play(policy: Policy, envs: list[Any], seed: int) -> list[Episode]:
-    observations = [env.reset(seed=seed + i)[0] for i, env in enumerate(envs)]
-    episodes = [Episode() for _ in envs]
-    playing, state = list(zip(envs, episodes, strict=True)), None
-    for _ in range(time_limit(envs[0]) or ENDLESS_EPISODE_STEPS):
-        actions, state = policy.predict(stacked(observations), state)
-        observations, going = [], []
-        for row, ((env, episode), action) in enumerate(zip(playing, actions, strict=True)):
-            observation, reward, terminated, truncated, info = env.step(action)
-            episode.total += float(reward)
-            episode.steps += 1
-            if (success := info.get("success", info.get("is_success"))) is not None:
-                episode.success = episode.success or bool(success)
-            if not (terminated or truncated):
-                observations.append(observation)
-                going.append(row)
-        if not going:
-            break
-        if len(going) < len(playing):
-            playing = [playing[row] for row in going]
-            state = state and tuple(rows_of(array, going) for array in state)
-    return episodes
+def play_task(
+    player: MemoryPolicy | AgentSource, env: TaskEnv, episodes: int, seed: int
+) -> Returns:
+    policy: Policy
+    if isinstance(player, MemoryPolicy):
+        policy = player.for_task(env.task)
+    else:
+        policy = player(env.spaces, "cpu")
+    return returns_of(policy, env, episodes, derive(seed, env.task))
+
+
+def play_tasks(
+    player: MemoryPolicy | AgentSource,
+    environments: Environments,
+    episodes: int,
+    seed: int,
+    workers: Workers = IN_PLACE,
+) -> dict[str, Returns]:
+    """The returns of a memory policy or a learner on each task, one task for each worker."""
+    calls = [partial(play_task, player, env, episodes, seed) for env in environments.values()]
+    return dict(zip(environments, workers.run_all(calls), strict=True))
+
+
+def steps_in(returns: Mapping[str, Returns]) -> int:
+    return sum(played.steps for played in returns.values())
+
+
+def try_out(environments: Environments) -> None:
+    """Take one step in each environment, so that a broken one fails before a long training."""
+    for make_env in environments.values():
+        with global_seed(0), make_env() as env:
+            env.reset(seed=0)
+            env.step(make_env.spaces.random_actions(1, generator(0))[0])

@@ -20,7 +20,8 @@ def normalised(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> d
 
 def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
     """The offline stand-in for a return: the share of the local actions' variance explained."""
-    own, wanted = map(policy.spaces.encode_actions, (policy.act_on(rows), rows.local_actions))
+    own = policy.spaces.encode_actions(policy.act_on(rows))
+    wanted = policy.spaces.encode_actions(rows.local_actions)
     error = np.square(own - wanted).sum(1).mean() / max(wanted.var(0).sum(), 1e-3)
     return float(max(1 - error, 0))
 
@@ -44,12 +45,10 @@ def sequential_forgetting(scores: Mapping[str, float], current: str) -> float | 
 
 def regressions(candidate: Mapping[str, float], incumbent: Mapping[str, float]) -> list[str]:
     """The tasks on which the candidate loses more than the margin."""
-    return [
-        n for n in incumbent if n in candidate and candidate[n] < incumbent[n] - PROMOTION_MARGIN
-    ]
+    shared = [name for name in incumbent if name in candidate]
+    return [name for name in shared if candidate[name] < incumbent[name] - PROMOTION_MARGIN]
 
 
 def beats(candidate: Mapping[str, float], incumbent: Mapping[str, float]) -> bool:
-    return sum(candidate.values()) > sum(incumbent.values()) and not regressions(
-        candidate, incumbent
-    )
+    better = sum(candidate.values()) > sum(incumbent.values())
+    return better and not regressions(candidate, incumbent)

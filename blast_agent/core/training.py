@@ -1,33 +1,33 @@
-"""Select, train, evaluate: the one path that `retrain` and a tuning trial both take in a worker."""
+"""Selecting rows and training a policy on them, as both retraining and a trial of λ do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from blast_agent.core.consolidation import selection_rng
-from blast_agent.core.evaluation import returns_of
+from blast_agent.core.consolidation import Revision, selection_rng
+from blast_agent.core.evaluation import Environments, play_tasks, steps_in, try_out
 from blast_agent.core.retention import forgetting_loss, imitation, normalised
 from blast_agent.data.episodes import windows
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Transitions
-from blast_agent.envs.description import EnvFactory
+from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError
 from blast_agent.policy.memory_policy import MemoryPolicy
-from blast_agent.runtime.workers import report_progress
+from blast_agent.progress import report_progress
+from blast_agent.recipe import Recipe
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.pruners import Pruner, select
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import TRANSFORMER_WINDOW, Recipe
+from blast_agent.settings import TRANSFORMER_WINDOW, Settings
+from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Returns, TaskRecord
 
-CHOOSING_EPISODES = 10  # on each task, for a trial or a checkpoint
+CHOOSING_EPISODES = 10  # on each task, for a final trial or a candidate
 GOOD_ENOUGH_LOSS = 0.03
+_STAND_IN_ROWS = 4096
 
 
 @dataclass(frozen=True)
-class TaskRows:
-    record: TaskRecord
-    pool: Transitions
-    kept: Array
+class TaskRows(Revision):
     pruner: Pruner | None  # None when the kept rows must stay as they are
 
     def selected(self, weights: Weights | None) -> Array:
@@ -44,23 +44,50 @@ class TrainingJob:
 
     spaces: Spaces
     tasks: list[TaskRows]
-    environments: Mapping[str, EnvFactory]
+    environments: Environments
     recipe: Recipe
     seed: int
+
+    @classmethod
+    def read(
+        cls,
+        catalog: Catalog,
+        settings: Settings,
+        environments: Environments,
+        pruners: Mapping[str, Pruner],
+        new_pruner: str | None = None,
+    ) -> Self:
+        """`pruners` are those at hand, by name. `new_pruner` replaces each task's own."""
+        tasks = []
+        for record in catalog.tasks:
+            if new_pruner and not record.frozen:
+                record = record.model_copy(update={"pruner": new_pruner})
+            pruner = None if record.frozen else pruners.get(record.pruner)
+            tasks.append(TaskRows(record, catalog.pool(record), catalog.kept(record), pruner))
+        return cls(catalog.spaces, tasks, environments, settings.training, settings.seed)
+
+    def in_memory(self) -> Self:
+        """A copy that reads no file, for workers that cannot count on the run folder."""
+        tasks = [replace(task, pool=task.pool.in_memory()) for task in self.tasks]
+        return replace(self, tasks=tasks)
 
     @property
     def records(self) -> list[TaskRecord]:
         return [task.record for task in self.tasks]
 
+    @property
+    def measurable(self) -> bool:
+        return any(task.learned and task.name in self.environments for task in self.records)
+
     def stand_ins(self, policy: MemoryPolicy) -> dict[str, float]:
-        """For tasks without an environment or a reference, on a sample of their whole pools."""
-        return {
-            task.record.name: imitation(
-                policy.for_task(task.record.name), task.pool[:: len(task.pool) // 4096 + 1]
-            )
-            for task in self.tasks
-            if task.record.name not in self.environments or task.record.learned is None
-        }
+        """Offline estimates for the tasks that lack an environment or a reference."""
+        estimates = {}
+        for task in self.tasks:
+            name = task.record.name
+            if name not in self.environments or task.record.learned is None:
+                rows = task.pool[:: len(task.pool) // _STAND_IN_ROWS + 1].in_memory()
+                estimates[name] = imitation(policy.for_task(name), rows)
+        return estimates
 
     def loss(self, returns: Mapping[str, Returns]) -> float:
         """χ_T; 1 if nothing could be measured."""
@@ -71,62 +98,56 @@ class TrainingJob:
 @dataclass(frozen=True)
 class Candidate:
     policy: MemoryPolicy
-    kept: dict[str, Array]
+    kept: dict[str, Array]  # the rows of each task's pool that it learned from
     steps: int = 0  # of the simulator, spent on choosing it
 
 
-def play(
-    policy: MemoryPolicy, task: str, make_env: EnvFactory, episodes: int, seed: int
-) -> Returns:
-    return returns_of(policy.for_task(task), make_env, episodes, derive(seed, task))
-
-
-def train(problem: TrainingJob, weights: Weights | None, shown: bool = True) -> Candidate:
-    """From scratch, on the rows that `weights` select, or on those already kept.
-
-    Policies of equal training loss can settle into different gaits, so one that falls short is
-    shaken by a brief warm restart, and the best is kept.
-    """
-    from blast_agent.offline.batches import TrainingTask
-    from blast_agent.offline.training import ActorTraining, TransformerTraining
-
-    for task in problem.records if problem.recipe.algo == "dt" else ():
+def _require_windows(job: TrainingJob) -> None:
+    for task in job.records:
         if task.window == 1 and task.rows_kept < task.rows_seen:
             raise BlastError(
                 f"the Decision Transformer needs consecutive rows, and {task.name!r} kept single "
                 f"ones: consolidate it with --window {TRANSFORMER_WINDOW}"
             )
-    progress = report_progress if shown else lambda *_: None
-    measurable = any(t.learned and t.name in problem.environments for t in problem.records)
+
+
+def train(job: TrainingJob, weights: Weights | None) -> Candidate:
+    """Train from scratch, on the rows that `weights` select or else on those already kept.
+
+    Policies of equal training loss can settle into different gaits, so one that falls short gets
+    brief warm restarts, and the best is kept.
+    """
+    from blast_agent.offline.batches import TrainingTask
+    from blast_agent.offline.training import ActorTraining, TransformerTraining
+
+    if job.recipe.algo == "dt":
+        _require_windows(job)
+    try_out(job.environments)
     losses: dict[MemoryPolicy, float] = {}
     steps = 0
 
-    def audition(policy: MemoryPolicy) -> None:
+    def measure(policy: MemoryPolicy) -> None:
         nonlocal steps
-        seed = derive(problem.seed, "checkpoint")
-        returns = {
-            name: play(policy, name, make_env, CHOOSING_EPISODES, seed)
-            for name, make_env in problem.environments.items()
-        }
-        losses[policy] = problem.loss(returns)
-        steps += sum(played.steps for played in returns.values())
+        seed = derive(job.seed, "checkpoint")
+        returns = play_tasks(policy, job.environments, CHOOSING_EPISODES, seed)
+        losses[policy] = job.loss(returns)
+        steps += steps_in(returns)
 
-    with global_seed(derive(problem.seed, "train")):
-        kept = {task.record.name: task.selected(weights) for task in problem.tasks}
-        lessons = {
-            task.record.name: TrainingTask(
-                task.pool[kept[task.record.name]], task.record.probe_spread
-            )
-            for task in problem.tasks
-        }
-        kind = TransformerTraining if problem.recipe.algo == "dt" else ActorTraining
-        training = kind(lessons, problem.spaces, problem.recipe)
-        policies = list(training.checkpoints(progress))
-        if not measurable or (len(policies) == 1 and not problem.recipe.restarts):
+    with global_seed(derive(job.seed, "train")):
+        kept, tasks = {}, {}
+        for task in job.tasks:
+            name = task.record.name
+            kept[name] = task.selected(weights)
+            tasks[name] = TrainingTask(task.pool[kept[name]].in_memory(), task.record.probe_spread)
+        kind = TransformerTraining if job.recipe.algo == "dt" else ActorTraining
+        training = kind(tasks, job.spaces, job.recipe)
+        policies = list(training.candidates(report_progress))
+        if not job.measurable or (len(policies) == 1 and not job.recipe.restarts):
             return Candidate(policies[-1], kept)
-        for policy in reversed(policies):
-            audition(policy)
-        for _ in range(problem.recipe.restarts):
+        for policy in reversed(policies):  # so that the later of two equal policies wins
+            measure(policy)
+        for _ in range(job.recipe.restarts):
             if isinstance(training, ActorTraining) and min(losses.values()) > GOOD_ENOUGH_LOSS:
-                audition(training.restart(progress))
-    return Candidate(min(losses, key=losses.__getitem__), kept, steps)
+                measure(training.restart(report_progress))
+    best = min(losses, key=lambda policy: losses[policy])
+    return Candidate(best, kept, steps)

@@ -1,35 +1,38 @@
-"""One search over λ: cheap trials, finals with the real learner, and a bid for promotion."""
+"""The search for λ, one round at a time: cheap screening trials, then finals, then a winner."""
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
+from typing import Self
 
-from blast_agent.core.training import CHOOSING_EPISODES, TrainingJob, train
+from blast_agent.core.evaluation import play_task, steps_in
+from blast_agent.core.training import CHOOSING_EPISODES, Candidate, TrainingJob, train
+from blast_agent.core.workers import Workers
 from blast_agent.errors import DivergedError
-from blast_agent.pipeline.owner import Owner
-from blast_agent.pipeline.retraining import measure, read_problem, retrain
-from blast_agent.reporting.summary import heuristic_names
-from blast_agent.runtime.workers import Executor
+from blast_agent.progress import report_progress
+from blast_agent.recipe import Recipe
 from blast_agent.seeds import derive
 from blast_agent.selection.pruners import uniform
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Recipe, Settings
 from blast_agent.store.catalog import Catalog
-from blast_agent.store.records import TrialRecord, coverage_of
-from blast_agent.tuning import search
+from blast_agent.store.records import TrialRecord, coverage_of, heuristic_names
+from blast_agent.tuning.search import TrialHistory, propose, ranked, winner
 
 SCREENING_EPISODES = 5
 _FINALS_SHARE = 0.25  # of the trials; of the minutes they get half
 _MOST_LEADERS = 3
-_FINAL_COST = 5  # in screening trials, until one has been timed
+_FINAL_COST = 5  # in screening trials, until a final has been timed
 _ADOPTION_COST = 1.5  # in finals
+_TRIALS_PER_LARGER_ROUND = 24  # rounds grow, so that fitting the GP stays a small part of the work
 
 
 @dataclass(frozen=True)
 class Tuned:
+    """What `Memory.tune` returns."""
+
     trials: list[TrialRecord]  # the new ones
     weights: Weights  # in force afterwards
     adopted: bool
@@ -37,141 +40,25 @@ class Tuned:
     steps: int = 0  # of the simulator
 
 
-def obstacle(problem: TrainingJob) -> str | None:
+def obstacle(job: TrainingJob) -> str | None:
     """Why λ cannot be tuned, if it cannot."""
-    free = [
-        t for t in problem.tasks if t.pruner not in (None, uniform) and len(t.pool) > len(t.kept)
-    ]
-    if not free:
+    selective = [task for task in job.tasks if task.pruner not in (None, uniform)]
+    if not any(len(task.pool) > len(task.kept) for task in selective):
         return "no task has rows to choose among: each is compacted, unpruned or pruned uniformly"
-    playable = [task for task in problem.records if task.name in problem.environments]
-    if not playable:
+    if not job.environments:
         return "there is no environment to play in (pass env_factory or --env-factory)"
-    return None if any(task.learned for task in playable) else "no playable task was learned"
+    return None if job.measurable else "no playable task was learned"
 
 
-def read_evidence(catalog: Catalog, recipe: Recipe) -> search.TrialHistory:
+def read_history(catalog: Catalog, recipe: Recipe) -> TrialHistory:
+    """The folder's trials, split by whether they were of today's rows and this recipe."""
     tasks, trials = catalog.tasks, catalog.trials
-    conditions = coverage_of(tasks), recipe
-    return search.TrialHistory(
+    conditions = (coverage_of(tasks), recipe)
+    return TrialHistory(
         heuristic_names(tasks),
-        current=[t for t in trials if (t.covers, t.recipe) == conditions],
-        earlier=[t for t in trials if (t.covers, t.recipe) != conditions],
+        current=[trial for trial in trials if (trial.covers, trial.recipe) == conditions],
+        earlier=[trial for trial in trials if (trial.covers, trial.recipe) != conditions],
     )
-
-
-def trial(
-    workers: Executor, problem: TrainingJob, weights: Weights, screening: bool
-) -> TrialRecord:
-    """Training is one job, and each task's episodes another."""
-    recipe = problem.recipe.screening(len(problem.tasks)) if screening else problem.recipe
-    loss, steps = 1.0, 0
-    try:
-        candidate = workers.run(train, replace(problem, recipe=recipe), weights, shown=False)
-    except DivergedError:
-        pass
-    else:
-        episodes = SCREENING_EPISODES if screening else CHOOSING_EPISODES
-        seed = derive(problem.seed, "trial")
-        returns = measure(workers, candidate.policy, problem.environments, episodes, seed)
-        loss, steps = (
-            problem.loss(returns),
-            candidate.steps + sum(r.steps for r in returns.values()),
-        )
-    return TrialRecord(
-        weights=weights,
-        loss=loss,
-        covers=coverage_of(problem.records),
-        recipe=problem.recipe,
-        seed=problem.seed,
-        screening=screening,
-        steps=steps,
-    )
-
-
-class _Search:
-    def __init__(
-        self, owner: Owner, settings: Settings, workers: Executor, parallel: int, deadline: float
-    ):
-        self._owner, self._workers, self._parallel = owner, workers, parallel
-        self._boundaries, self._deadline = owner.boundaries, deadline
-        with owner.folder.read() as catalog:
-            self.problem = read_problem(owner, catalog, settings)
-            self.before = read_evidence(catalog, self.problem.recipe)
-            self.incumbent = catalog.weights.spelled_out(self.before.names)
-        self.new: list[TrialRecord] = []
-        self._final_seconds = 0.0
-
-    @property
-    def evidence(self) -> search.TrialHistory:
-        return replace(self.before, current=[*self.before.current, *self.new])
-
-    @property
-    def outdated(self) -> bool:
-        return self._owner.boundaries != self._boundaries
-
-    def _spare_seconds(self) -> float:
-        deadline = min(self._deadline, self._owner.deadline)
-        return deadline - time.monotonic() - _ADOPTION_COST * self._final_seconds
-
-    def _run(self, field: list[Weights], seed: int, screening: bool) -> None:
-        """Each trial is saved as it ends."""
-        start, owner = time.monotonic(), self._owner
-        one = partial(trial, self._workers, replace(self.problem, seed=seed), screening=screening)
-        threads = ThreadPoolExecutor(self._parallel)
-        try:
-            for record in threads.map(one, field):
-                self.new.append(record)
-                with owner.folder.write() as catalog:
-                    catalog.append(record)
-                    catalog.spend(record.steps)
-                number = len(self.before.earlier) + len(self.evidence.current)
-                owner.dashboard.trial(number, record, self.before.names)
-                if self.outdated:
-                    return
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-        each = (time.monotonic() - start) / math.ceil(len(field) / self._parallel)
-        self._final_seconds = each * (_FINAL_COST if screening else 1)
-
-    def screen(self, count: float) -> None:
-        """On one common seed, until `count` trials or half the time are spent."""
-        start = time.monotonic()
-        while len(self.new) < count and not self.outdated:
-            if self._spare_seconds() <= time.monotonic() - start:
-                break
-            # Batches grow with the evidence, so that fitting stays a small part of the work.
-            size = int(min(self._parallel * (1 + len(self.new) // 24), count - len(self.new)))
-            self._show("screening λ", len(self.new), count, size)
-            proposals = self._workers.run(
-                search.propose, self.evidence, self.incumbent, size, self.problem.seed
-            )
-            self._run(proposals, self.problem.seed, screening=True)
-        self._owner.listener("screening λ", len(self.new), len(self.new))
-
-    def finals(self, places: int, count: float) -> list[Weights]:
-        """The leaders and the incumbent meet on fresh seeds. Returns those that beat it."""
-        order = self._workers.run(search.ranked, self.evidence)
-        leaders = [weights for weights in order if weights != self.incumbent][:places]
-        field, first = [self.incumbent, *leaders], len(self.new)
-        waves = math.ceil(len(field) / self._parallel)
-        while leaders and len(self.new) - first + len(field) <= count and not self.outdated:
-            if self._spare_seconds() < waves * self._final_seconds:
-                break
-            self._show("finals", len(self.new) - first, count, len(field))
-            seed = derive(self.problem.seed, "final", len(self.evidence.current))
-            self._run(field, seed, screening=False)
-        self._owner.listener("finals", len(self.new) - first, len(self.new) - first)
-
-        def loss(weights: Weights) -> float:
-            return fmean(t.loss for t in self.new[first:] if t.weights == weights)
-
-        if self.outdated or len(self.new) == first:  # there were no finals to lose
-            return leaders
-        return [weights for weights in leaders if loss(weights) < loss(self.incumbent)]
-
-    def _show(self, stage: str, done: int, total: float, under_way: int) -> None:
-        self._owner.listener(stage, done, int(total) if total < math.inf else done + under_way)
 
 
 def share_out(trials: float) -> tuple[int, float, float]:
@@ -180,46 +67,143 @@ def share_out(trials: float) -> tuple[int, float, float]:
         return _MOST_LEADERS, trials, trials
     share = max(int(trials * _FINALS_SHARE), 0)
     leaders = min(max(math.isqrt(share), 1), _MOST_LEADERS)
-    finals = share - share % (leaders + 1)
+    finals = share - share % (leaders + 1)  # whole rounds, each with the incumbent
     return leaders, trials - finals, finals
 
 
-def best_weights(
-    owner: Owner,
-    settings: Settings,
-    workers: Executor,
-    parallel: int,
-    trials: float,
-    deadline: float = math.inf,
-    in_all: bool = False,
-) -> Tuned:
-    """The winner of `trials` more trials, or with `in_all` of that many on these rows in all.
-
-    Either deadline, this one or the owner's, ends the search early, and so do new rows.
-    """
-    run = _Search(owner, settings, workers, parallel, deadline)
-    incumbent = run.incumbent
-    if reason := obstacle(run.problem):
-        return Tuned([], incumbent, False, reason)
-    trials -= len(run.before.current) * in_all
-    leaders, screening, finals = share_out(trials)
-    run.screen(screening)
-    contenders = run.finals(leaders, finals) if run.new and not run.outdated else []
-    steps = sum(record.steps for record in run.new)
-    if run.outdated or not run.new:
-        return Tuned(run.new, incumbent, False, "the search was cut short", steps)
-    winner = workers.run(search.winner, run.evidence, contenders, incumbent)
-    reason = "none is likely enough to beat the current λ" if winner == incumbent else ""
-    return Tuned(run.new, winner, winner != incumbent, reason, steps)
+def _train_unless_it_diverges(job: TrainingJob, weights: Weights) -> Candidate | None:
+    try:
+        return train(job, weights)
+    except DivergedError:
+        return None
 
 
-def adopt(owner: Owner, settings: Settings, found: Tuned) -> Tuned:
-    """A new λ from `best_weights` is adopted only if its policy wins promotion."""
-    if not found.adopted:
-        return found
-    outcome = retrain(owner, settings, weights=found.weights)
-    with owner.folder.write() as catalog:
-        catalog.spend(outcome.steps)
-        weights = catalog.weights.spelled_out(heuristic_names(catalog.tasks))
-    reason = f"its policy was {'' if outcome.promoted else 'not '}promoted, as {outcome.reason}"
-    return Tuned(found.trials, weights, outcome.promoted, reason, found.steps + outcome.steps)
+def run_trials(
+    job: TrainingJob, entrants: Sequence[Weights], screening: bool, workers: Workers
+) -> list[TrialRecord]:
+    """Train a policy for each λ, and play it on each task. One that diverges has a loss of 1."""
+    recipe = job.recipe.screening(len(job.tasks)) if screening else job.recipe
+    training = partial(_train_unless_it_diverges, replace(job, recipe=recipe))
+    candidates = workers.run_all([partial(training, weights) for weights in entrants])
+
+    episodes = SCREENING_EPISODES if screening else CHOOSING_EPISODES
+    games = [
+        partial(play_task, candidate.policy, env, episodes, derive(job.seed, "trial"))
+        for candidate in filter(None, candidates)
+        for env in job.environments.values()
+    ]
+    results = iter(workers.run_all(games))
+
+    trials = []
+    for weights, candidate in zip(entrants, candidates, strict=True):
+        returns = {name: next(results) for name in job.environments} if candidate else {}
+        trial = TrialRecord(
+            weights=weights,
+            loss=job.loss(returns),
+            covers=coverage_of(job.records),
+            recipe=job.recipe,
+            seed=job.seed,
+            screening=screening,
+            steps=candidate.steps + steps_in(returns) if candidate else 0,
+        )
+        trials.append(trial)
+    return trials
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search between two of its rounds. It is over once it has a `winner`."""
+
+    job: TrainingJob
+    past: TrialHistory  # from before this search
+    incumbent: Weights
+    budget: float  # in trials
+    trials: tuple[TrialRecord, ...] = ()
+    leaders: tuple[Weights, ...] | None = None  # chosen when screening ends
+    winner: Weights | None = None
+    screening_seconds: float = 0.0  # so far
+    final_seconds: float = 0.0  # that one final is expected to take
+
+    @classmethod
+    def begin(cls, catalog: Catalog, job: TrainingJob, budget: float, in_all: bool) -> Self:
+        """With `in_all`, the trials that these rows have already had count toward `budget`."""
+        past = read_history(catalog, job.recipe)
+        if in_all:
+            budget -= len(past.current)
+        return cls(job, past, catalog.weights.spelled_out(past.names), budget)
+
+    @property
+    def history(self) -> TrialHistory:
+        return replace(self.past, current=[*self.past.current, *self.trials])
+
+    @property
+    def finals(self) -> list[TrialRecord]:
+        return [trial for trial in self.trials if not trial.screening]
+
+
+def next_round(search: Search, workers: Workers, seconds_left: float = math.inf) -> Search:
+    """The search after one more round, if the trials and the time allow one, or else its end."""
+    leader_count, screening_budget, finals_budget = share_out(search.budget)
+    spare_seconds = seconds_left - _ADOPTION_COST * search.final_seconds
+
+    if search.leaders is None:
+        trials_left = screening_budget - len(search.trials)
+        if (
+            trials_left > 0
+            and spare_seconds > search.screening_seconds
+            and not obstacle(search.job)
+        ):
+            return _screen(search, trials_left, workers)
+        if not search.trials:
+            return replace(search, winner=search.incumbent)
+        ranking = workers.run(partial(ranked, search.history))
+        leaders = [weights for weights in ranking if weights != search.incumbent]
+        return replace(search, leaders=tuple(leaders[:leader_count]))
+
+    entrants = [search.incumbent, *search.leaders]
+    affordable = len(search.finals) + len(entrants) <= finals_budget
+    seconds_needed = math.ceil(len(entrants) / workers.count) * search.final_seconds
+    if search.leaders and affordable and spare_seconds >= seconds_needed:
+        fresh_seed = derive(search.job.seed, "final", len(search.history.current))
+        job = replace(search.job, seed=fresh_seed)
+        return _after_trials(search, job, entrants, workers, screening=False)
+    best = workers.run(partial(winner, search.history, _contenders(search), search.incumbent))
+    return replace(search, winner=best)
+
+
+def _screen(search: Search, trials_left: float, workers: Workers) -> Search:
+    """All screening trials share one seed, so that they differ only by λ."""
+    start = time.monotonic()
+    waves = 1 + len(search.trials) // _TRIALS_PER_LARGER_ROUND
+    count = int(min(workers.count * waves, trials_left))
+    proposing = partial(propose, search.history, search.incumbent, count, search.job.seed)
+    search = _after_trials(search, search.job, workers.run(proposing), workers, screening=True)
+    return replace(search, screening_seconds=search.screening_seconds + time.monotonic() - start)
+
+
+def _after_trials(
+    search: Search, job: TrainingJob, entrants: Sequence[Weights], workers: Workers, screening: bool
+) -> Search:
+    done = len(search.trials)
+    total = done + len(entrants) if search.budget == math.inf else int(search.budget)
+    start = time.monotonic()
+    report_progress("trials of λ", done, total)
+    try:
+        trials = run_trials(job, entrants, screening, workers)
+    finally:
+        report_progress("trials of λ", total, total)
+    seconds_each = (time.monotonic() - start) / math.ceil(len(entrants) / workers.count)
+    final_seconds = seconds_each * _FINAL_COST if screening else seconds_each
+    return replace(search, trials=(*search.trials, *trials), final_seconds=final_seconds)
+
+
+def _contenders(search: Search) -> list[Weights]:
+    """The leaders that beat the incumbent in the finals, or all of them if there were none."""
+    leaders = list(search.leaders or ())
+    if not search.finals:
+        return leaders
+
+    def mean_loss(weights: Weights) -> float:
+        return fmean(trial.loss for trial in search.finals if trial.weights == weights)
+
+    return [weights for weights in leaders if mean_loss(weights) < mean_loss(search.incumbent)]

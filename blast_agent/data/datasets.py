@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from blast_agent.data.columns import MAX_VALUES, load_columns
+from blast_agent.data.rings import unrolled
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions, each, length, nested_columns, rows_of
 from blast_agent.errors import BlastError, explained
-from blast_agent.sb3.recorder import unrolled
 
 _MAX_NPZ_BYTES = 4 * MAX_VALUES  # unpacked, at four bytes a value
 

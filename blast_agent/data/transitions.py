@@ -34,16 +34,22 @@ def flat_columns(columns: Mapping[str, Any]) -> dict[str, Array]:
     """One array for each name; a keyed column becomes `column/key`."""
     flat: dict[str, Array] = {}
     for name, column in columns.items():
-        keyed = isinstance(column, Mapping)
-        flat |= {f"{name}/{k}": v for k, v in column.items()} if keyed else {name: column}
+        if isinstance(column, Mapping):
+            flat |= {f"{name}/{key}": array for key, array in column.items()}
+        else:
+            flat[name] = column
     return flat
 
 
-def nested_columns(flat: Mapping[str, Array]) -> dict[str, Any]:
+def nested_columns(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flat_columns`."""
     columns: dict[str, Any] = {}
     for path, array in flat.items():
-        name, keyed, key = path.partition("/")
-        columns[name] = columns.get(name, {}) | {key: array} if keyed else array
+        name, slash, key = path.partition("/")
+        if slash:
+            columns.setdefault(name, {})[key] = array
+        else:
+            columns[name] = array
     return columns
 
 
@@ -52,8 +58,31 @@ def no_probes(count: int) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
+class LazyRows:
+    """Some rows of a large array, which are not copied or read until `np.asarray` asks for them.
+
+    Indexing it only narrows `positions`, so sampling a buffer of images costs no memory.
+    """
+
+    source: Any  # an array, or a stored one that can be indexed with an array of positions
+    positions: Array
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Any) -> "LazyRows":
+        return LazyRows(self.source, self.positions[index])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.source[self.positions], dtype)
+
+
+@dataclass(frozen=True, eq=False)
 class Transitions:
-    """Rows that each stand alone, in the environment's own units."""
+    """Rows that each stand alone, in the environment's own units.
+
+    The three columns of observations may be `LazyRows`: call `in_memory` before computing on them.
+    """
 
     observations: Observations
     actions: Array
@@ -80,18 +109,23 @@ class Transitions:
     def columns(self) -> dict[str, Any]:
         return {column.name: getattr(self, column.name) for column in fields(self)}
 
+    def in_memory(self) -> Self:
+        return type(self)(**each(np.asarray, self.columns()))
+
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Join rows; only the scores and probes that every part has survive."""
+        if len(parts) == 1:
+            return parts[0]
         shared = [name for name in parts[0].scores if all(name in p.scores for p in parts)]
-        probes, size = np.min([p.probe_actions.shape[1:] for p in parts], axis=0)
-        columns = [
-            p.columns()
-            | {"scores": {n: p.scores[n] for n in shared}}
-            | {"probe_actions": p.probe_actions[:, :probes, :size]}
-            for p in parts
-        ]
-        return cls(**each(lambda *arrays: np.concatenate(arrays), *columns))
+        probes, action_size = np.min([part.probe_actions.shape[1:] for part in parts], axis=0)
+        trimmed = []
+        for part in parts:
+            columns = part.columns()
+            columns["scores"] = {name: part.scores[name] for name in shared}
+            columns["probe_actions"] = part.probe_actions[:, :probes, :action_size]
+            trimmed.append(columns)
+        return cls(**each(lambda *arrays: np.concatenate(arrays), *trimmed))
 
     @classmethod
     def from_steps(
@@ -121,6 +155,7 @@ class Transitions:
         observed = np.ones(count, bool) if next_observed is None else next_observed
         starts = np.concatenate([[True], ends])[:count] | breaks | fragments
         episodes = np.cumsum(starts) - 1
+        # For each row, the first and the last row of its episode.
         first = np.flatnonzero(starts)[episodes]
         last = np.flatnonzero(np.roll(starts, -1))[episodes]
         earned = np.concatenate([[0.0], np.cumsum(rewards, dtype=np.float64)])
@@ -132,11 +167,13 @@ class Transitions:
         def next_or_own(following: Array, own: Array) -> Array:
             return np.where(observed.reshape(-1, *[1] * (own.ndim - 1)), following, own)
 
+        if not observed.all():
+            next_observations = each(next_or_own, next_observations, observations)
         rows = cls(
             observations=observations,
             actions=actions,
             rewards=rewards,
-            next_observations=each(next_or_own, next_observations, observations),
+            next_observations=next_observations,
             terminals=terminals,
             next_observed=observed,
             previous_observations=rows_of(observations, previous),

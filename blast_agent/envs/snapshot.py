@@ -3,13 +3,15 @@
 import copyreg
 import io
 import pickle
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import cloudpickle
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from blast_agent.data.spaces import Spaces
@@ -84,7 +86,8 @@ class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._recent: list[Any] = []
 
         def widen(box: Any) -> gymnasium.spaces.Box:
-            low, high = (np.concatenate([edge] * frames, -1) for edge in (box.low, box.high))
+            low = np.concatenate([box.low] * frames, -1)
+            high = np.concatenate([box.high] * frames, -1)
             return gymnasium.spaces.Box(low, high, dtype=box.dtype)
 
         wide = each(widen, env.observation_space)
@@ -104,39 +107,50 @@ class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._push(frame), *outcome
 
 
+def _own_registrations() -> tuple[bytes, ...]:
+    """The ids that this process has added to Gymnasium's registry, which a worker lacks."""
+    pickled = []
+    for spec in list(gymnasium.registry.values()):
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("gymnasium."):
+            continue
+        with suppress(Exception):  # if it is needed after all, making the environment says so
+            pickled.append(cloudpickle.dumps(spec))
+    return tuple(pickled)
+
+
+@cache
+def _register(pickled: bytes) -> None:
+    with suppress(Exception):  # as above
+        spec = pickle.loads(pickled)
+        gymnasium.registry.setdefault(spec.id, spec)
+
+
 @dataclass(frozen=True)
 class EnvSnapshot:
     """Calling it builds an independent environment, in this process or any other."""
 
     pickled: bytes
-    registration: EnvSpec | None  # workers lack the ids that a user's script registers
-    time_limit: int | None
+    registrations: tuple[bytes, ...]
+    arguments: tuple[Any, ...] = ()  # for a pickled function
     frame_stack: int = 1
 
     @classmethod
     def of(cls, source: Any) -> Self:
-        """`source` is a function that makes an environment, or one that is already made."""
-        with (
-            global_seed(0),
-            explained("cannot copy the environment; pass a function that makes it"),
-        ):
-            file = io.BytesIO()
+        """Copy an environment, or a function that makes one, without calling it."""
+        file = io.BytesIO()
+        with explained("cannot copy the environment; pass a function that makes it"):
             _WholeStatePickler(file).dump(source if callable(source) else _single(source))
-        with global_seed(0), explained("cannot make the evaluation environment"):
-            env = cls(file.getvalue(), None, None)()
-            env.close()
-        spec = env.unwrapped.spec
-        registration = gymnasium.registry.get(spec.id) if spec else None
-        return cls(file.getvalue(), registration, time_limit(env))
+        return cls(file.getvalue(), _own_registrations())
 
     def __call__(self) -> Env:
-        if self.registration:
-            gymnasium.registry.setdefault(self.registration.id, self.registration)
+        for registration in self.registrations:
+            _register(registration)
         source = pickle.loads(self.pickled)
-        env = _single(source() if callable(source) else source)
+        env = _single(source(*deepcopy(self.arguments)) if callable(source) else source)
         return _FrameStack(env, self.frame_stack) if self.frame_stack > 1 else env
 
-    def spaces(self) -> Spaces:
-        with global_seed(0), self() as env:
-            spaces = Spaces.of(env, self.frame_stack)
-        return spaces
+    def inspect(self) -> tuple[Spaces, int | None]:
+        """Build it here, once, for its spaces and its limit on an episode's steps."""
+        with global_seed(0), explained("cannot make the evaluation environment"), self() as env:
+            found = Spaces.of(env, self.frame_stack), time_limit(env)
+        return found

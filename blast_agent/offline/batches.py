@@ -14,8 +14,8 @@ from torch import Tensor
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
 from blast_agent.policy.network import actor_inputs, history_after, history_before
+from blast_agent.recipe import Context
 from blast_agent.selection.probes import labelled_states
-from blast_agent.settings import Context
 
 # This share of each batch has its history hidden, so the policy also acts sensibly without any:
 # on an episode's first step, and for callers who do not pass its state back.

@@ -15,7 +15,7 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.offline.batches import BatchWithLabels
 from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, build_learner
 from blast_agent.precision import hidden_dtype
-from blast_agent.settings import Recipe
+from blast_agent.recipe import Recipe
 from blast_agent.stacked_mlp import StackedMlp
 
 # d3rlpy's defaults for these suit runs a hundred times longer than ours.

@@ -9,7 +9,7 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.offline.cql import SHORT_RUN_TAU, create_cql
 from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, build_learner
 from blast_agent.precision import hidden_dtype
-from blast_agent.settings import Recipe
+from blast_agent.recipe import Recipe
 
 
 def create_learner(input_size: int, spaces: Spaces, recipe: Recipe, device: torch.device) -> Any:

@@ -23,8 +23,8 @@ from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.policy.vision import encode_images
 from blast_agent.precision import available_device, hidden_dtype
+from blast_agent.recipe import Recipe
 from blast_agent.selection.agent import Agent, Critic
-from blast_agent.settings import Recipe
 from blast_agent.stacked_mlp import StackedMlp, linears
 
 _CLONING_LEARNING_RATE = 3e-3
@@ -70,7 +70,7 @@ class Training(ABC):
         return [task.rows for task in self._tasks]
 
     def _early_candidate_due(self, done: int, total: int) -> bool:
-        interval = self._recipe.checkpoint_every
+        interval = self._recipe.candidate_every
         if not interval:
             return False
         return done < total and done % interval == 0

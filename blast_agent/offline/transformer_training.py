@@ -22,7 +22,8 @@ from blast_agent.offline.networks import (
 )
 from blast_agent.policy.network import actor_inputs
 from blast_agent.policy.transformer import TOKENS_PER_STEP
-from blast_agent.settings import TRANSFORMER_WINDOW, Context, Recipe
+from blast_agent.recipe import Context, Recipe
+from blast_agent.settings import TRANSFORMER_WINDOW
 
 _POSITIONS = 100  # neighbouring steps share an embedding, so that few windows train them all
 _MAX_GRADIENT_NORM = 0.25

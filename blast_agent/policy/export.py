@@ -1,5 +1,6 @@
 """Export of the memory policy and the global buffer, to files that load without this package."""
 
+import io
 import json
 import logging
 import os
@@ -64,13 +65,32 @@ def describe_policy(policy: MemoryPolicy) -> dict[str, Any]:
     }
 
 
-def write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> None:
+def write_all(
+    out: Path,
+    formats: Sequence[str],
+    policy: MemoryPolicy | None,
+    buffer: Mapping[str, Transitions] | None,
+) -> dict[str, Any]:
+    """Write what is given into the folder `out`, with the manifest, which is also returned."""
+    manifest: dict[str, Any] = {"files": {name: FILES[name] for name in formats}}
+    if policy:
+        _write_policy(policy, formats, out)
+        manifest |= describe_policy(policy)
+    if buffer:
+        _write_buffer(buffer, out)
+    (out / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    return manifest
+
+
+def _write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> None:
     """Write the policy into the folder `out`, as `torch`, `onnx` or both."""
     import torch
 
     program = _trace(policy)
     if "torch" in formats:
-        torch.export.save(program, out / FILES["torch"])
+        content = io.BytesIO()  # torch's own writer aborts the process if the disk is full
+        torch.export.save(program, content)
+        (out / FILES["torch"]).write_bytes(content.getbuffer())
     if "onnx" in formats:
         observation_names = [_input_name(part) for part in policy.spaces.parts]
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -119,7 +139,7 @@ def _trace(policy: MemoryPolicy) -> "torch.export.ExportedProgram":
     return torch.export.export(Program().eval(), inputs, dynamic_shapes=(input_shapes,))
 
 
-def write_buffer(tasks: Mapping[str, Transitions], out: Path) -> None:
+def _write_buffer(tasks: Mapping[str, Transitions], out: Path) -> None:
     """Write the rows as HDF5 in D4RL's layout, with this package's other columns beside it."""
     import h5py
 
@@ -129,7 +149,8 @@ def write_buffer(tasks: Mapping[str, Transitions], out: Path) -> None:
     extra_columns = {"timeouts": _timeouts(rows, task_ids), "task_ids": task_ids}
     columns = flat_columns(rows.columns() | extra_columns)
     del columns["probe_actions"]  # the probes' states cannot be rebuilt without the run folder
-    with h5py.File(out / FILES["hdf5"], "x") as file:
+    # Through a Python file, so that a full disk raises a plain `OSError`.
+    with (out / FILES["hdf5"]).open("x+b") as stream, h5py.File(stream, "w") as file:
         file.attrs["tasks"] = json.dumps(list(tasks))
         for name, array in columns.items():
             file.create_dataset(name, data=array)

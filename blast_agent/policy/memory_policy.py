@@ -13,7 +13,7 @@ from blast_agent.errors import BlastError, unknown
 from blast_agent.policy.belief import BELIEF_FLOOR, BELIEF_HIDDEN, task_log_odds, updated_belief
 from blast_agent.policy.network import actor_inputs, history_after, history_before, mlp_forward
 from blast_agent.policy.vision import encode_images, vision_layers
-from blast_agent.settings import Context, Recipe
+from blast_agent.recipe import Context, Recipe
 
 _FLOAT_BYTES = 4
 _HEADER_BYTES = 256  # for the names and shapes of one layer's arrays

@@ -13,7 +13,7 @@ import numpy as np
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
-from blast_agent.settings import Context
+from blast_agent.recipe import Context
 
 
 def history_after(features: Any, encoded_actions: Any, xp: Any = np) -> Any:

@@ -12,9 +12,11 @@ from blast_agent.errors import explained
 from blast_agent.reporting import comparison_figures, run_figures
 from blast_agent.reporting.comparison import RESULTS, table
 from blast_agent.reporting.drawing import drawn
-from blast_agent.reporting.summary import Summary, heuristic_names, summarise
+from blast_agent.reporting.summary import Summary, summarise
 from blast_agent.reporting.tables import notes, task_rows
 from blast_agent.store.catalog import Catalog
+from blast_agent.store.folder import RunFolder
+from blast_agent.store.records import heuristic_names
 from blast_agent.tuning.posterior import Posterior
 
 
@@ -27,8 +29,9 @@ def _own_point(summary: Summary, catalog: Catalog) -> list[Summary]:
     policy, record = summary["memory_policy"], catalog.promoted
     if record is None or policy["retention"] is None:
         return []
-    size = sum(catalog.size(t.pool) * t.rows_kept / t.pool_rows for t in catalog.tasks)
-    means = {"bytes": size + catalog.size(record.file), "performance": policy["retention"]}
+    size = catalog.arrays.size
+    row_bytes = sum(size(task.pool) * task.rows_kept / task.pool_rows for task in catalog.tasks)
+    means = {"bytes": row_bytes + size(record.file), "performance": policy["retention"]}
     measures = {name: {"mean": mean, "low": None, "high": None} for name, mean in means.items()}
     return [{"method": "this memory", "measures": measures}]
 
@@ -40,25 +43,30 @@ def _compared(folder: Path) -> tuple[list[Summary], Summary]:
         return results["methods"], {"rows": table(results), "matrices": matrices}
 
 
-def page(name: str, catalog: Catalog, posterior: Posterior | None, comparison: Path | None) -> str:
-    tasks, points, summary = catalog.tasks, catalog.measurements, summarise(catalog)
-    points = [point for point in points if point.returns]
-    methods, compared = _compared(comparison) if comparison else ([], None)
-    sized, names = _own_point(summary, catalog) + methods, heuristic_names(tasks)
-    projections = {
-        task.name: run_figures.on_principal_axes(catalog.pool(task), catalog.kept(task))
-        for task in tasks
-    }
+def page(folder: RunFolder, posterior: Posterior | None, comparison: Path | None) -> str:
+    with folder.read() as catalog:  # closed before the drawing, so that no writer waits for it
+        tasks, trials, weights = catalog.tasks, catalog.trials, catalog.weights
+        points = [point for point in catalog.measurements if point.returns]
+        summary = summarise(catalog)
+        methods = _own_point(summary, catalog)
+        projections = {
+            t.name: run_figures.on_principal_axes(catalog.pool(t).in_memory(), catalog.kept(t))
+            for t in tasks
+        }
+    compared = None
+    if comparison:
+        compared_methods, compared = _compared(comparison)
+        methods += compared_methods
     templates = Environment(loader=PackageLoader("blast_agent.reporting", ""), autoescape=True)
     return templates.get_template("page.html").render(
-        name=name,
+        name=folder.path.name,
         tasks=task_rows(summary),
         notes=notes(summary),
-        curves=points and _image(run_figures.curves, tasks, points),
-        matrix=points and _image(run_figures.task_by_time, tasks, points),
-        against_bytes=sized and _image(comparison_figures.against_bytes, sized),
-        simplex=_image(run_figures.simplex, names, catalog.weights, catalog.trials, posterior),
-        trials=len(catalog.trials),
+        curves=_image(run_figures.curves, tasks, points) if points else None,
+        matrix=_image(run_figures.task_by_time, tasks, points) if points else None,
+        against_bytes=_image(comparison_figures.against_bytes, methods) if methods else None,
+        simplex=_image(run_figures.simplex, heuristic_names(tasks), weights, trials, posterior),
+        trials=len(trials),
         kept=_image(run_figures.kept_rows, projections),
         compared=compared,
     )

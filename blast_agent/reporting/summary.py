@@ -12,18 +12,18 @@ from blast_agent.core.retention import (
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import (
     Boundary,
+    Failure,
+    InboxEntry,
     PolicyRecord,
     Returns,
     Start,
     TaskRecord,
+    TrialRecord,
     coverage_of,
+    heuristic_names,
 )
 
 Summary = dict[str, Any]
-
-
-def heuristic_names(tasks: Sequence[TaskRecord]) -> list[str]:
-    return sorted({name for task in tasks for name in task.heuristics})
 
 
 def performance(
@@ -38,58 +38,113 @@ def performance(
     }
 
 
+def why_pending(entry: InboxEntry, failures: Sequence[Failure]) -> str:
+    """One sentence on an entry of the inbox, with what the user can do about it."""
+    opening = f"{entry.rows:,} rows of task {entry.task.name!r} are pending"
+    errors = [failure.message for failure in failures if failure.entry == entry.id]
+    if errors:
+        opening += f" ({errors[-1]})"
+    if functions := entry.settings.user_functions:
+        return (
+            f"{opening}. They need your {' and '.join(functions)}: pass "
+            f"{'them' if len(functions) > 1 else 'it'} to `blast-agent consolidate` or "
+            "`Memory.consolidate`."
+        )
+    if errors:
+        return (
+            f"{opening}. `blast-agent consolidate` tries again; to give them up, "
+            f"delete inbox/{entry.id}.safetensors."
+        )
+    return f"{opening}. They are consolidated by the writer, or by the next command to need them."
+
+
+def _pending(catalog: Catalog) -> list[Summary]:
+    failures = catalog.failures
+    return [
+        {
+            "name": entry.task.name,
+            "rows": entry.rows,
+            "needs": entry.settings.user_functions,
+            "note": why_pending(entry, failures),
+        }
+        for entry in catalog.pending
+    ]
+
+
+def _problems(catalog: Catalog) -> list[str]:
+    _, damaged = catalog.inbox.read()
+    unreadable = [f"inbox/{path.name} is damaged, and its rows cannot be read" for path in damaged]
+    return [*map(str, catalog.failures), *unreadable]
+
+
+def _policy(
+    policy: PolicyRecord, returns: Mapping[str, Returns], tasks: Sequence[TaskRecord], stale: bool
+) -> Summary:
+    return {
+        "id": policy.id,
+        "tasks": list(policy.tasks),
+        "stale": stale,
+        "stand_ins": policy.stand_ins,
+        "recipe": policy.recipe.model_dump(mode="json"),
+        **performance(returns, tasks, policy.tasks[-1]),
+    }
+
+
+def _trial(trial: TrialRecord) -> Summary:
+    figures = trial.model_dump(include={"loss", "covers", "screening", "steps"})
+    return {"weights": trial.weights.shares, "tilt": trial.weights.tilt, **figures}
+
+
+def _bytes(catalog: Catalog) -> dict[str, int]:
+    size, checkpoint = catalog.arrays.size, catalog.checkpoint
+    return {
+        "pools": sum(size(task.pool) for task in catalog.tasks),
+        "policies": sum(map(size, {policy.file for policy in catalog.policies})),
+        "inbox": sum(catalog.inbox.files.size(entry.id) for entry in catalog.pending),
+        "checkpoint": size(checkpoint.file) if checkpoint else 0,
+        "archive": sum(map(size, catalog.archive_files)),
+        "logs": catalog.log_bytes,
+    }
+
+
 def summarise(
     catalog: Catalog,
+    writer: str | None = None,
     policy: PolicyRecord | None = None,
     returns: Mapping[str, Returns] | None = None,
 ) -> Summary:
     """`policy` and its `returns` default to the promoted one and those measured at promotion."""
-    tasks, policy = catalog.tasks, policy or catalog.promoted
-    live = catalog.latest_measurement("live_learner")
-    names, weights = heuristic_names(tasks), catalog.weights
-    memory_policy = policy and {
-        "id": policy.id,
-        "tasks": list(policy.tasks),
-        "stale": policy.covers != coverage_of(tasks),
-        "stand_ins": policy.stand_ins,
-        "recipe": policy.recipe.model_dump(mode="json"),
-        **performance(policy.returns if returns is None else returns, tasks, policy.tasks[-1]),
-    }
+    tasks, pending, policy = catalog.tasks, _pending(catalog), policy or catalog.promoted
+    names, weights, budget = heuristic_names(tasks), catalog.weights, catalog.budget
+    memory_policy, live_learner = None, None
+    if policy:
+        stale = bool(pending) or policy.covers != coverage_of(tasks)
+        memory_policy = _policy(
+            policy, policy.returns if returns is None else returns, tasks, stale
+        )
+    if live := catalog.latest_measurement("live_learner", complete=True):
+        live_learner = {"step": live.step, **performance(live.returns, tasks, live.current_task)}
     return {
         "format": catalog.version,
         "steps": catalog.steps,
+        "writer": writer,
+        "pending": pending,
+        "problems": _problems(catalog),
         "tasks": [
             task.model_dump(mode="json", exclude={"probe_spread"})
             | {"reference": task.reference, "learned": task.learned}
             for task in tasks
         ],
         "memory_policy": memory_policy,
-        "live_learner": live
-        and {"step": live.step, **performance(live.returns, tasks, live.current_task)},
+        "live_learner": live_learner,
         "weights": dict(zip(names, weights.over(names).tolist(), strict=True)) if names else {},
         "tilt": weights.tilt_over(names),
-        "trials": [
-            {
-                "weights": t.weights.shares,
-                "tilt": t.weights.tilt,
-                "loss": t.loss,
-                "covers": t.covers,
-                "screening": t.screening,
-                "steps": t.steps,
-            }
-            for t in catalog.trials
-        ],
+        "trials": [_trial(trial) for trial in catalog.trials],
         "tuning_steps": catalog.tuning_steps,
         "boundaries": [event.model_dump() for event in catalog.events(Boundary)],
         "starts": [event.model_dump() for event in catalog.events(Start)],
-        "budget": budget.model_dump(exclude_none=True) if (budget := catalog.budget) else None,
-        "bytes": {
-            "pools": sum(catalog.size(task.pool) for task in tasks),
-            "policies": sum(map(catalog.size, {policy.file for policy in catalog.policies})),
-            "checkpoint": catalog.size(saved.file) if (saved := catalog.checkpoint) else 0,
-            "archive": sum(map(catalog.size, catalog.archive_files)),
-            "logs": catalog.log_bytes,
-        },
+        "budget": budget.model_dump(exclude_none=True) if budget else None,
+        "bytes": _bytes(catalog),
         "settings": catalog.settings.model_dump(mode="json"),
         "stream": catalog.get("stream"),
     }

@@ -42,15 +42,23 @@ def blank_table() -> Table:
 def task_rows(summary: Summary) -> list[list[str]]:
     """A header, a row for each task, and then the policies' measures over all tasks."""
     policies = {label: summary[key] for key, label in _POLICIES.items() if summary[key]}
-    rows = [["task", "rows\nseen", "rows\nkept", "reference\nreturn"]]
-    rows[0] += [header for label in policies for header in (f"{label}\nreturn", "\nnorm.")]
+    header = ["task", "rows\nseen", "rows\nkept", "reference\nreturn"]
+    for label in policies:
+        header += [f"{label}\nreturn", "\nnorm."]
+    rows = [header]
     for task in summary["tasks"]:
-        counts = [f"{task['rows_seen']:,}", f"{task['rows_kept']:,}"]
-        cells = [cell for policy in policies.values() for cell in _cells(policy, task["name"])]
-        rows.append([task["name"], *counts, raw_return(task["reference"]), *cells])
-    for label, key in _MEASURES.items() if policies else ():
-        figures = [cell for policy in policies.values() for cell in ("", _figure(policy[key]))]
-        rows.append([label, "", "", "", *figures])
+        row = [task["name"], f"{task['rows_seen']:,}", f"{task['rows_kept']:,}"]
+        row.append(raw_return(task["reference"]))
+        for policy in policies.values():
+            row += _cells(policy, task["name"])
+        rows.append(row)
+    if not policies:
+        return rows
+    for label, key in _MEASURES.items():
+        row = [label, "", "", ""]
+        for policy in policies.values():
+            row += ["", _figure(policy[key])]
+        rows.append(row)
     return rows
 
 
@@ -69,7 +77,16 @@ def _weights(weights: dict[str, Any], tilt: float) -> str:
     return f"λ {', '.join(f'{n} {share:.2f}' for n, share in weights.items())}; tilt {tilt:.1f}"
 
 
-def notes(summary: Summary) -> list[str]:
+def _work_notes(summary: Summary) -> list[str]:
+    lines = [entry["note"] for entry in summary["pending"][:_ROWS_SHOWN]]
+    if more := len(summary["pending"][_ROWS_SHOWN:]):
+        lines.append(f"{more:,} more entries of the inbox are pending; --json lists them.")
+    if summary["writer"]:
+        lines.append(f"Process {summary['writer']} is writing to this folder.")
+    return lines + [f"Problem: {problem}" for problem in summary["problems"]]
+
+
+def _task_notes(summary: Summary) -> list[str]:
     lines = []
     for task in summary["tasks"]:
         if task["learned"] is False:
@@ -82,32 +99,30 @@ def notes(summary: Summary) -> list[str]:
                 f"{task['name']} has no normalised return: nothing measured its reference."
             )
     for key, label in _POLICIES.items():
-        returns = summary[key]["returns"].items() if summary[key] else ()
-        if rates := [f"{n} {r['success']:.0%}" for n, r in returns if r["success"] is not None]:
+        returns = summary[key]["returns"] if summary[key] else {}
+        rates = [f"{n} {r['success']:.0%}" for n, r in returns.items() if r["success"] is not None]
+        if rates:
             lines.append(f"Success of the {label}: {', '.join(rates)}.")
-    policy, size = summary["memory_policy"], summary["bytes"]
+    return lines
+
+
+def _policy_notes(policy: Summary | None) -> list[str]:
     if policy is None:
-        lines.append("There is no memory policy yet; `blast-agent retrain` makes one.")
-    elif policy["stale"]:
-        lines.append(f"Policy {policy['id']} is stale: it predates some of these rows.")
-    else:
-        lines.append(f"Policy {policy['id']} covers every task.")
-    for name, share in policy["stand_ins"].items() if policy else ():
+        return ["There is no memory policy yet; `blast-agent retrain` makes one."]
+    state = "is stale: it predates some of these rows" if policy["stale"] else "covers every task"
+    lines = [f"Policy {policy['id']} {state}."]
+    for name, share in policy["stand_ins"].items():
         lines.append(
             f"Retention of {name} is unmeasured. Offline stand-in: the policy explains "
             f"{share:.0%} of the variance of its local policy's actions."
         )
-    for boundary in summary["boundaries"][-_ROWS_SHOWN:]:
-        lines.append(
-            "A change at about step {began:,} was noticed at {noticed:,}.".format(**boundary)
-        )
-    if summary["weights"]:
-        lines.append(_weights(summary["weights"], summary["tilt"]))
-    if summary["tuning_steps"]:
-        lines.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
-    sizes = {name: decimal(count) for name, count in size.items()}
-    lines.append("On disk: {pools} of pools, {policies} of policies.".format(**sizes))
-    if size["archive"]:
+    return lines
+
+
+def _size_notes(summary: Summary) -> list[str]:
+    sizes = {name: decimal(count) for name, count in summary["bytes"].items()}
+    lines = [f"On disk: {sizes['pools']} of pools, {sizes['policies']} of policies."]
+    if summary["bytes"]["archive"]:
         lines.append(f"The archive of whole buffers and agents takes {sizes['archive']} more.")
     if budget := summary["budget"]:
         limit = decimal(budget["bytes"]) if "bytes" in budget else f"{budget['rows']:,} rows"
@@ -116,6 +131,18 @@ def notes(summary: Summary) -> list[str]:
             f"and {sizes['checkpoint']} of checkpoint."
         )
     return lines
+
+
+def notes(summary: Summary) -> list[str]:
+    lines = _task_notes(summary) + _policy_notes(summary["memory_policy"])
+    for boundary in summary["boundaries"][-_ROWS_SHOWN:]:
+        began, noticed = boundary["began"], boundary["noticed"]
+        lines.append(f"A change at about step {began:,} was noticed at {noticed:,}.")
+    if summary["weights"]:
+        lines.append(_weights(summary["weights"], summary["tilt"]))
+    if summary["tuning_steps"]:
+        lines.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
+    return lines + _size_notes(summary) + _work_notes(summary)
 
 
 def _trials(summary: Summary) -> Table:
@@ -132,7 +159,7 @@ def _trials(summary: Summary) -> Table:
 
 def render(summary: Summary) -> RenderableType:
     if not summary["tasks"]:
-        return Text("No task has reached its boundary yet.")
+        return Group(*map(Text, ["No task is consolidated yet.", *_work_notes(summary)]))
     trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
     return Group(_table(summary), "", *trials, *map(Text, notes(summary)))
 

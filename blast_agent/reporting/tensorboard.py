@@ -3,7 +3,8 @@
 import io
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,65 +16,74 @@ from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
 
 
-def _records(events: Iterable[Any]) -> bytes:
+def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
+    tags: dict[str, float | None] = {f"{prefix}/tilt": weights.tilt_over(names)}
+    for name, share in zip(names, weights.over(names), strict=True):
+        tags[f"{prefix}/lambda/{name}"] = share
+    return tags
+
+
+def _cut_after(file: Path, step: int) -> None:
+    """TensorBoard's own `purge_step` would not do: its Python reader ignores the first one."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    file = io.BytesIO()
-    for event in events:
-        RecordWriter(file).write(event.SerializeToString())
-    return file.getvalue()
-
-
-def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
-    shares = zip(names, weights.over(names), strict=True)
-    return {f"{prefix}/lambda/{n}": share for n, share in shares} | {
-        f"{prefix}/tilt": weights.tilt_over(names)
-    }
+    events = list(LegacyEventFileLoader(str(file)).Load())
+    if any(event.step > step for event in events):
+        content = io.BytesIO()
+        for event in events:
+            if event.step <= step:
+                RecordWriter(content).write(event.SerializeToString())
+        write_durably(file, content.getvalue())
 
 
 class Dashboard:
     """Curves are not worth a run: a log that cannot be written is reported and skipped."""
 
-    def __init__(self, directory: Path, warn: Callable[[str], None]):
-        self.directory = directory
-        self.mirror: Path | None = None  # a user's own log directory, which gets a copy
-        self._warn = warn
-        self._files: dict[Path, Path] = {}
+    def __init__(self, directory: Path, report: Callable[[Exception], None]):
+        self._directory = directory
+        self._mirror: Path | None = None
+        self._report = report
+        self._writers: dict[Path, Any] = {}
         self._lock = threading.Lock()
+
+    def mirror_to(self, directory: Path) -> None:
+        """Write a copy into a user's own log directory."""
+        self._mirror = directory
 
     def _write(self, run: str, step: int, summaries: Sequence[Any]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        now = time.time()
-        events = _records(Event(wall_time=now, step=step, summary=s) for s in summaries)
-        for root in filter(None, (self.directory, self.mirror)):
+        for root in filter(None, (self._directory, self._mirror)):
+            directory = root / run
             try:
                 with self._lock:
-                    directory, header = unlinked(unlinked(root) / run), b""
-                    if directory not in self._files:
-                        directory.mkdir(parents=True, exist_ok=True)
-                        self._files[directory] = directory / f"events.out.tfevents.{now:.6f}"
-                        header = _records([Event(wall_time=now, file_version="brain.Event:2")])
-                    with self._files[directory].open("ab") as file:
-                        file.write(header + events)
+                    if directory not in self._writers:
+                        unlinked(root)
+                        self._writers[directory] = EventFileWriter(str(unlinked(directory)))
+                    for summary in summaries:
+                        event = Event(wall_time=time.time(), step=step, summary=summary)
+                        self._writers[directory].add_event(event)
+                    self._writers[directory].flush()
             except (OSError, BlastError) as error:
-                self._files.pop(root / run, None)
-                self._warn(f"TensorBoard logs are incomplete: {error}")
+                self._writers.pop(directory, None)
+                self._report(
+                    BlastError(f"cannot write to {root}: {getattr(error, 'strerror', error)}")
+                )
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, which a resumed run is about to log again."""
-        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-
         for run in ("learner", "live_learner", "memory_policy"):
-            for file in unlinked(unlinked(self.directory) / run).glob("events.out.tfevents.*"):
-                events = list(LegacyEventFileLoader(str(unlinked(file))).Load())
-                if any(event.step > step for event in events):
-                    write_durably(file, _records(e for e in events if e.step <= step))
+            for file in unlinked(unlinked(self._directory) / run).glob("events.out.tfevents.*"):
+                _cut_after(unlinked(file), step)
 
     def scalars(self, run: str, step: int, values: Mapping[str, float | None]) -> None:
-        from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+        from tensorboard.compat.proto.summary_pb2 import Summary
 
-        self._write(run, step, [scalar_pb(t, v) for t, v in values.items() if v is not None])
+        known = {tag: value for tag, value in values.items() if value is not None}
+        summaries = [Summary(value=[{"tag": tag, "simple_value": v}]) for tag, v in known.items()]
+        self._write(run, step, summaries)
 
     def measurement(
         self, point: Measurement, tasks: Sequence[TaskRecord], only: str | None = None
@@ -85,7 +95,7 @@ class Dashboard:
         }
         if only is None:
             values |= {f"return/{name}": returns.mean for name, returns in point.returns.items()}
-        if any(task.name == point.current_task for task in tasks):
+        if not point.partial and any(task.name == point.current_task for task in tasks):
             values["forgetting/chi_T"] = forgetting_loss(scores)
             values["forgetting/chi_j"] = sequential_forgetting(scores, point.current_task)
         self.scalars(point.source, point.step, values)
@@ -111,4 +121,6 @@ class Dashboard:
     def close(self) -> None:
         """Later events go to new files, as TensorBoard follows only the newest in a directory."""
         with self._lock:
-            self._files.clear()
+            while self._writers:
+                with suppress(OSError):  # every event was flushed when it was written
+                    self._writers.popitem()[1].close()

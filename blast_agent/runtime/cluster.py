@@ -1,43 +1,54 @@
 """Workers on a Ray cluster. Jobs carry all that they need, so nodes share no file system."""
 
+import faulthandler
 import logging
 import socket
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from blast_agent.core.workers import Workers
+from blast_agent.envs.guard import set_watchdog
 from blast_agent.errors import BlastError, explained
-from blast_agent.runtime.workers import Executor, P, T, silence_gym_notice
+from blast_agent.runtime.worker import silence_gym_notice
+
+T = TypeVar("T")
 
 _RETRIES = 3  # of a job whose worker or node was lost
 
 
-def _call(job: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _exit_unless_heard_from(task: str | None, seconds: float) -> None:
+    """A node has no parent of ours to notice an environment that hangs."""
+    if task is None:
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+
+
+def _run_on_node(call: Callable[[], T]) -> T:
     silence_gym_notice()
-    return job(*args, **kwargs)
+    set_watchdog(_exit_unless_heard_from)
+    return call()
 
 
-class RayWorkers(Executor):
-    def __init__(self) -> None:
+class RayWorkers(Workers):
+    def __init__(self, count: int | None):
         import ray
 
-        self.count = max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        self._call: Any = ray.remote(num_cpus=1, max_retries=_RETRIES)(_call)
+        self.count = count or max(int(ray.cluster_resources().get("CPU", 0)), 1)
+        self._remote: Any = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_on_node)
 
-    def submit(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> "Future[T]":
-        future: Future[T] = self._call.remote(job, args, kwargs).future()
-        return future
-
-    def result(self, future: "Future[T]") -> T:
+    def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        import ray
         from ray.exceptions import RayError
 
         try:
-            return future.result()
+            return list(ray.get([self._remote.remote(call) for call in calls]))
         except RayError as error:
-            if isinstance(cause := getattr(error, "cause", None), BlastError):
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, BlastError):
                 raise cause from None
             raise BlastError(
                 f"a job failed on the cluster, whose nodes all need this blast-agent: {error}"
@@ -45,7 +56,7 @@ class RayWorkers(Executor):
 
 
 @contextmanager
-def ray_workers(address: str) -> Iterator[RayWorkers]:
+def ray_workers(address: str, count: int | None) -> Iterator[RayWorkers]:
     """A connection that the caller already has is used, and left open."""
     if not find_spec("ray"):
         raise BlastError("a Ray cluster needs `pip install 'blast-agent[ray]'`")
@@ -61,4 +72,4 @@ def ray_workers(address: str) -> Iterator[RayWorkers]:
                     socket.create_connection((url.hostname, url.port), timeout=10).close()
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             stack.callback(ray.shutdown)
-        yield RayWorkers()
+        yield RayWorkers(count)

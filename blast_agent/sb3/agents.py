@@ -11,7 +11,7 @@ import numpy as np
 
 from blast_agent.data.spaces import Part, Spaces
 from blast_agent.data.transitions import Array, Observations
-from blast_agent.errors import BlastError, explained
+from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.sb3.normalisation import Normalisation
 from blast_agent.selection.agent import Agent, Critic
 
@@ -105,7 +105,11 @@ class AgentSnapshot:
             return self.normalisation(observations) if self.normalisation else observations
 
         def act(observations: Observations, deterministic: bool) -> Array:
-            actions, _ = policy.predict(normalised(observations), deterministic=deterministic)
+            inputs = normalised(observations)
+            try:
+                actions, _ = policy.predict(inputs, deterministic=deterministic)
+            except ValueError as error:  # torch's distributions refuse NaN
+                raise DivergedError(f"the agent has diverged or does not fit: {error}") from error
             return np.asarray(actions)
 
         def as_tensors(observations: Observations) -> Any:

@@ -13,7 +13,7 @@ from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, MultiInputP
 from torch import Tensor, nn
 
 from blast_agent.precision import hidden_dtype
-from blast_agent.settings import Precision
+from blast_agent.recipe import Precision
 from blast_agent.stacked_mlp import StackedMlp, linears
 
 _SQUASH_EPSILON = 1e-6  # SB3's guard inside the tanh correction

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from blast_agent.data.rings import finite_rows, flattened, row_order
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import (
     Array,
+    LazyRows,
     Transitions,
     each,
     flat_columns,
@@ -15,33 +17,22 @@ from blast_agent.data.transitions import (
     rows_of,
 )
 
-
-def unrolled(columns: Mapping[str, Any], position: int, full: bool) -> dict[str, Any]:
-    """Ring buffers of (steps, environments, ...) as rows, one environment after another."""
-
-    def rows(ring: Array) -> Array:
-        ordered = np.roll(ring, -position, axis=0) if full else ring[:position]
-        return ordered.swapaxes(0, 1).reshape(-1, *ring.shape[2:])
-
-    return dict(each(rows, columns))
-
-
-def finite_rows(columns: Mapping[str, Any]) -> Array:
-    checks = [
-        np.isfinite(a).all(axis=tuple(range(1, a.ndim))) for a in flat_columns(columns).values()
-    ]
-    return np.asarray(np.logical_and.reduce(checks))
+Step = dict[str, Any]  # the recorder's columns, with a row for each environment
 
 
 class Recorder:
-    """Holds the last `capacity` rows, as a replay buffer of that size would."""
+    """Holds the last `capacity` rows, as a replay buffer of that size would.
+
+    `from_reset` says that the first step begins an episode.
+    """
 
     def __init__(self, spaces: Spaces, env_count: int, capacity: int, from_reset: bool):
+        self._spaces = spaces
+        self._env_count = env_count
         self._length = max(capacity // env_count, 1)
-        self._shape = (spaces, env_count, capacity)
         self._just_reset = from_reset
-        self.count = 0
-        self.not_finite = 0
+        self.count = 0  # of steps, each with a row for every environment
+        self.not_finite = 0  # rows that `transitions` left out
 
         def ring(shape: tuple[int, ...], dtype: str) -> Array:
             return np.zeros((self._length, env_count, *shape), dtype)  # paged in as it fills
@@ -62,14 +53,16 @@ class Recorder:
 
     def add(self, **step: Any) -> None:
         """One value of each column for each environment; rows that are not `valid` are left out."""
-        step["resets"], self._just_reset = step.get("resets", self._just_reset), False
+        step.setdefault("resets", self._just_reset)
+        self._just_reset = False
         for name, values in flat_columns(step).items():
             self._rings[name][self.count % self._length] = values
         self.count += 1
 
     def successor(self) -> "Recorder":
         """An empty recorder for the steps that follow."""
-        return Recorder(*self._shape, from_reset=self._just_reset)
+        capacity = self._length * self._env_count
+        return Recorder(self._spaces, self._env_count, capacity, self._just_reset)
 
     def rings(self) -> dict[str, Array]:
         """The filled part of each column, as (steps, environments, ...) in ring order."""
@@ -81,14 +74,23 @@ class Recorder:
         self.count = count
 
     def transitions(self) -> Transitions:
-        wrapped = self.count > self._length
-        position = self.count % self._length if wrapped else self.count
-        columns = nested_columns(unrolled(self._rings, position, wrapped))
-        valid, finite = columns.pop("valid"), finite_rows(columns)
+        """The rows so far. Their observations are `LazyRows` of this recorder's own arrays."""
+        steps = min(self.count, self._length)
+        oldest = self.count % self._length if self.count > self._length else 0
+        order = row_order(steps, self._env_count, oldest)
+        stored = nested_columns(each(flattened, self.rings()))
+        finite = finite_rows(stored)[order]
+        columns = {
+            name: each(lambda array: LazyRows(array, order), stored.pop(name))
+            for name in ("observations", "next_observations")
+        }
+        columns |= rows_of(stored, order)
+
+        valid = columns.pop("valid")
         self.not_finite = int((valid & ~finite).sum())
         valid &= finite
         # Each environment's first row follows nothing, and neither does the row after a gap.
-        firsts = np.arange(len(valid)) % max(min(self.count, self._length), 1) == 0
+        firsts = np.arange(len(valid)) % max(steps, 1) == 0
         resets = columns.pop("resets")
         breaks = firsts | resets | ~np.roll(valid, 1)
         after_end = np.roll(columns["terminals"] | columns["timeouts"], 1) & ~firsts

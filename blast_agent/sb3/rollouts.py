@@ -4,6 +4,7 @@ import numpy as np
 
 from blast_agent.data.transitions import Transitions, each, stacked
 from blast_agent.envs.description import EnvFactory
+from blast_agent.progress import report_progress
 from blast_agent.sb3.recorder import Recorder
 from blast_agent.selection.agent import Agent
 
@@ -13,7 +14,7 @@ def roll_out(agent: Agent, make_env: EnvFactory, steps: int, seed: int) -> Trans
     recorder = Recorder(agent.spaces, 1, steps, from_reset=True)
     with make_env() as env:
         observation = each(np.array, env.reset(seed=seed)[0])
-        for _ in range(steps):
+        for step in range(1, steps + 1):
             action = agent.act(stacked([observation]), deterministic=False)[0]
             following, reward, terminated, truncated, _ = env.step(action)
             recorder.add(
@@ -26,4 +27,5 @@ def roll_out(agent: Agent, make_env: EnvFactory, steps: int, seed: int) -> Trans
                 valid=True,
             )
             observation = each(np.array, env.reset()[0] if terminated or truncated else following)
+            report_progress("rolling out", step, steps)
     return recorder.transitions()

@@ -9,7 +9,7 @@ from blast_agent.errors import BlastError, explained
 from blast_agent.sb3.agents import AgentSnapshot, gym_spaces
 from blast_agent.sb3.normalisation import Normalisation
 
-# The only modules from which an archive can have a class taken.
+# The only modules from which a run folder can have a class taken.
 _MODULES = {
     *(f"stable_baselines3.{name}.policies" for name in ("common", "sac", "td3", "dqn")),
     *(f"sb3_contrib.{name}.policies" for name in ("tqc", "qrdqn", "crossq")),
@@ -24,7 +24,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):  # playing and scoring need no optimizer
         return {k: _plain(v) for k, v in value.items() if not k.startswith("optimizer_")}
     if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
+        return [_plain(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise BlastError(f"an archive holds only SB3's own classes, and the policy uses {value!r}")
@@ -37,10 +37,13 @@ def _revived(value: Any) -> Any:
         if not (isinstance(found, type) and found.__module__ in _MODULES):
             raise BlastError(f"the archive names {module}.{name}, which is not allowed")
         return found
-    return {k: _revived(v) for k, v in value.items()} if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return {key: _revived(item) for key, item in value.items()}
+    return value
 
 
 def stored(agent: AgentSnapshot) -> tuple[dict[str, Any], dict[str, Array]]:
+    """A description and arrays. Raises `BlastError` if the policy has classes of the user's own."""
     moments = agent.normalisation.moments if agent.normalisation else {}
     description = {
         "policy": _plain(agent.policy_class),
@@ -56,7 +59,7 @@ def stored(agent: AgentSnapshot) -> tuple[dict[str, Any], dict[str, Array]]:
 
 
 def restored(description: Any, arrays: dict[str, Array], spaces: Spaces) -> AgentSnapshot:
-    with explained("cannot read an archived agent"):
+    with explained("cannot read a stored agent"):
         columns = nested_columns(arrays)
         moments = {
             key: (columns[f"mean{number}"], columns[f"deviation{number}"])

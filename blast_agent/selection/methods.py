@@ -32,6 +32,16 @@ def _find(
     return name, function
 
 
+def find_heuristics(choices: Any) -> dict[str, Heuristic]:
+    """One heuristic or a list of them, by name."""
+    if isinstance(choices, str) or callable(choices):
+        choices = [choices]
+    found = dict(_find("heuristic", choice, HEURISTICS) for choice in choices)
+    if len(found) != len(choices) or not found:
+        raise BlastError("heuristics: give at least one, each with a name of its own")
+    return found
+
+
 def find_pruner(choice: str | Pruner) -> tuple[str, Pruner]:
     return _find("pruner", choice, PRUNERS)
 
@@ -56,14 +66,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[Settings, Methods]:
     settings = Settings().updated(**plain)
     if heuristics is None:
         heuristics = PAPER_HEURISTICS if settings.recipe == "paper" else HEURISTIC_NAMES
-    if isinstance(heuristics, str) or callable(heuristics):
-        heuristics = [heuristics]
-    found = dict(_find("heuristic", choice, HEURISTICS) for choice in heuristics)
-    if len(found) != len(heuristics) or not found:
-        raise BlastError("heuristics: give at least one, each with a name of its own")
+    found = find_heuristics(heuristics)
     pruner_name, pruner_function = find_pruner(pruner or settings.training.pruner)
     settings = settings.updated(heuristics=tuple(found), pruner=pruner_name)
     return settings, Methods(found, pruner_name, pruner_function)
-
-
-BUILT_IN = Methods(HEURISTICS, "tilted", PRUNERS["tilted"])

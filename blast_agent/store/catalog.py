@@ -1,82 +1,70 @@
-"""The catalog within one transaction, and the immutable array files that it names by checksum."""
+"""The catalog within one transaction, and the array files that it names."""
 
-import hashlib
 import json
 import sqlite3
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.numpy
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Transitions, flat_columns, nested_columns, no_probes
-from blast_agent.errors import BlastError, DamagedError
+from blast_agent.data.transitions import Array, Transitions, nested_columns
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.schema import Schema
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Budget, Settings
-from blast_agent.store.files import unlinked, write_durably
+from blast_agent.store.arrays import ArrayFiles
+from blast_agent.store.inbox import Inbox
+from blast_agent.store.migrations import upgraded_checkpoint, upgraded_policy
 from blast_agent.store.records import (
     Archived,
     Boundary,
     Checkpoint,
+    Failure,
+    InboxEntry,
     Measurement,
     PolicyRecord,
     Start,
+    StreamPosition,
     TaskRecord,
     TrialRecord,
     coverage_of,
 )
 
-FORMAT_VERSION = 3
 CATALOG = "catalog.sqlite"
 
-_TABLES = (
-    "meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    "tasks (id INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL, record TEXT NOT NULL, kept BLOB)",
-    "policies (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
-    "trials (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
-    "measurements (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
-)
 _TABLE_OF: dict[type[Schema], str] = {
     TaskRecord: "tasks",
     PolicyRecord: "policies",
     TrialRecord: "trials",
     Measurement: "measurements",
+    Failure: "failures",
 }
 _EVENTS: dict[type[Schema], str] = {Boundary: "boundaries", Start: "starts", Archived: "archive"}
+_DURING_TASK = "WHERE json_extract(record, '$.current_task') = ? ORDER BY id"
 R = TypeVar("R", bound=Schema)
 
 
 class Catalog:
-    def __init__(self, path: Path, connection: sqlite3.Connection):
-        self._path, self._sql = path, connection.execute
+    """`version` is the format on disk; the connection is always to today's."""
 
-    def create_tables(self) -> None:
-        if not self._sql("SELECT 1 FROM sqlite_master").fetchone():
-            for table in _TABLES:
-                self._sql(f"CREATE TABLE {table}")
-            self._sql(f"PRAGMA user_version = {FORMAT_VERSION}")
+    def __init__(
+        self,
+        path: Path,
+        connection: sqlite3.Connection,
+        version: int,
+        arrays: ArrayFiles,
+        inbox: Inbox,
+    ):
+        self.path = path
+        self.version = version
+        self.arrays = arrays
+        self.inbox = inbox
+        self._sql = connection.execute
 
-    @property
-    def version(self) -> int:
-        return int(self._sql("PRAGMA user_version").fetchone()[0])
-
-    def upgrade(self) -> None:
-        """Later formats only add fields, which releases that lack them must not stumble on."""
-        if self.version < FORMAT_VERSION:
-            self._sql(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-    def check_version(self) -> None:
-        version = self.version
-        if version > FORMAT_VERSION:
-            raise BlastError(
-                f"{self._path} has format {version}, and this blast-agent reads up to "
-                f"{FORMAT_VERSION}: upgrade it"
-            )
-        if version < 1:
-            raise BlastError(f"{self._path} is not a run folder")
+    # Values by key
 
     def get(self, key: str, default: Any = None) -> Any:
         row = self._sql("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()
@@ -85,14 +73,6 @@ class Catalog:
     def set(self, key: str, value: Any) -> None:
         text = value.model_dump_json() if isinstance(value, Schema) else json.dumps(value)
         self._sql("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, text))
-
-    def _all(self, kind: type[R]) -> list[R]:
-        rows = self._sql(f"SELECT record FROM {_TABLE_OF[kind]} ORDER BY id")
-        return [kind.model_validate_json(text) for (text,) in rows]
-
-    def append(self, record: PolicyRecord | TrialRecord | Measurement) -> None:
-        table = _TABLE_OF[type(record)]
-        self._sql(f"INSERT INTO {table} (record) VALUES (?)", (record.model_dump_json(),))
 
     @property
     def spaces(self) -> Spaces:
@@ -107,6 +87,11 @@ class Catalog:
         return Weights.model_validate(self.get("weights", {}))
 
     @property
+    def budget(self) -> Budget | None:
+        saved = self.get("budget")
+        return Budget.model_validate(saved) if saved else None
+
+    @property
     def steps(self) -> int:
         """Environment steps behind everything consolidated: the x-axis of the curves."""
         return int(self.get("steps", 0))
@@ -115,46 +100,6 @@ class Catalog:
     def tuning_steps(self) -> int:
         return int(self.get("tuning_steps", 0))
 
-    def spend(self, tuning_steps: int) -> None:
-        self.set("tuning_steps", self.tuning_steps + tuning_steps)
-
-    @property
-    def tasks(self) -> list[TaskRecord]:
-        return self._all(TaskRecord)
-
-    @property
-    def policies(self) -> list[PolicyRecord]:
-        return self._all(PolicyRecord)
-
-    @property
-    def trials(self) -> list[TrialRecord]:
-        return self._all(TrialRecord)
-
-    @property
-    def measurements(self) -> list[Measurement]:
-        return self._all(Measurement)
-
-    def latest_measurement(self, source: str) -> Measurement | None:
-        rows = self._sql("SELECT record FROM measurements ORDER BY id DESC")
-        points = (Measurement.model_validate_json(text) for (text,) in rows)
-        return next((point for point in points if point.source == source), None)
-
-    @property
-    def promoted(self) -> PolicyRecord | None:
-        row = self._sql("SELECT record FROM policies ORDER BY id DESC").fetchone()
-        return PolicyRecord.model_validate_json(row[0]) if row else None
-
-    @property
-    def current(self) -> PolicyRecord | None:
-        """The promoted policy, unless it is stale."""
-        policy = self.promoted
-        return policy if policy and policy.covers == coverage_of(self.tasks) else None
-
-    @property
-    def checkpoint(self) -> Checkpoint | None:
-        saved = self.get("checkpoint")
-        return Checkpoint.model_validate(saved) if saved else None
-
     def note(self, event: Boundary | Start | Archived) -> None:
         key = _EVENTS[type(event)]
         self.set(key, [*self.get(key, []), event.model_dump()])
@@ -162,53 +107,36 @@ class Catalog:
     def events(self, kind: type[R]) -> list[R]:
         return [kind.model_validate(event) for event in self.get(_EVENTS[kind], [])]
 
-    def archive(
-        self,
-        task: str,
-        step: int,
-        rows: Transitions,
-        agent: tuple[dict[str, Any], Mapping[str, Array]] | None,
-    ) -> None:
-        entry = Archived(task=task, step=step, rows=self.save_pool(rows))
-        self.note(
-            entry.updated(description=agent[0], agent=self.save(agent[1])) if agent else entry
-        )
+    # Tables of records
 
-    def archived_rows(self, entry: Archived) -> Transitions:
-        return Transitions(
-            **nested_columns(self.load(entry.rows, f"the archive of {entry.task!r}"))
-        )
+    def _select(self, kind: type[R], clause: str = "ORDER BY id", *values: Any) -> list[R]:
+        rows = self._sql(f"SELECT record FROM {_TABLE_OF[kind]} {clause}", values)
+        return [kind.model_validate_json(text) for (text,) in rows]
+
+    def _latest(self, kind: type[R], condition: str = "1", *values: Any) -> R | None:
+        found = self._select(kind, f"WHERE {condition} ORDER BY id DESC LIMIT 1", *values)
+        return found[0] if found else None
+
+    def append(self, record: PolicyRecord | TrialRecord | Measurement | Failure) -> None:
+        table = _TABLE_OF[type(record)]
+        self._sql(f"INSERT INTO {table} (record) VALUES (?)", (record.model_dump_json(),))
 
     @property
-    def archive_files(self) -> Set[str]:
-        return {
-            file for entry in self.events(Archived) for file in (entry.rows, entry.agent) if file
-        }
+    def trials(self) -> list[TrialRecord]:
+        return self._select(TrialRecord)
 
     @property
-    def budget(self) -> Budget | None:
-        return Budget.model_validate(saved) if (saved := self.get("budget")) else None
+    def failures(self) -> list[Failure]:
+        return self._select(Failure)
 
-    def forget_old_policies(self) -> None:
-        self._sql("DELETE FROM policies WHERE id < (SELECT max(id) FROM policies)")
+    # Tasks
 
-    def rename_in_measurements(self, old: str, new: str) -> None:
-        """A visit that turns out to be to a known task had a name of its own meanwhile."""
-        for number, text in self._sql(
-            "SELECT id, record FROM measurements WHERE json_extract(record, '$.current_task') = ?",
-            (old,),
-        ).fetchall():
-            point = Measurement.model_validate_json(text)
-            returns = {new if name == old else name: r for name, r in point.returns.items()}
-            renamed = point.updated(current_task=new, returns=returns).model_dump_json()
-            self._sql("UPDATE measurements SET record = ? WHERE id = ?", (renamed, number))
+    @property
+    def tasks(self) -> list[TaskRecord]:
+        return self._select(TaskRecord)
 
-    def rewind(self, step: int) -> None:
-        """Forget what a resumed run is about to see again."""
-        self._sql("DELETE FROM measurements WHERE json_extract(record, '$.step') > ?", (step,))
-        boundaries = [event for event in self.events(Boundary) if event.began <= self.steps]
-        self.set(_EVENTS[Boundary], [event.model_dump() for event in boundaries])
-        self.set(_EVENTS[Start], [e.model_dump() for e in self.events(Start) if e.step < step])
+    def task(self, name: str) -> TaskRecord | None:
+        return self._latest(TaskRecord, "name = ?", name)
 
     def put_task(self, task: TaskRecord, kept: Array) -> None:
         mask = np.zeros(task.pool_rows, bool)
@@ -225,45 +153,127 @@ class Catalog:
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
 
     def pool(self, task: TaskRecord) -> Transitions:
-        columns = nested_columns(self.load(task.pool, f"task {task.name!r}"))
-        columns.setdefault("probe_actions", no_probes(task.pool_rows))  # format 1 has none
-        return Transitions(**columns)
+        """The task's pool, whose observations stay on disk until `in_memory` is called."""
+        return self.arrays.load_rows(task.pool, f"task {task.name!r}")
 
     def kept_rows(self, task: TaskRecord) -> Transitions:
-        return self.pool(task)[self.kept(task)]
+        return self.pool(task)[self.kept(task)].in_memory()
 
-    def save_pool(self, pool: Transitions) -> str:
-        return self.save(flat_columns(pool.columns()))
+    def archived_rows(self, entry: Archived) -> Transitions:
+        return self.arrays.load_rows(entry.rows, f"the archive of {entry.task!r}").in_memory()
+
+    # The inbox
 
     @property
-    def arrays(self) -> Path:
-        return unlinked(self._path / "arrays")
+    def consolidated_entries(self) -> Set[str]:
+        """Entries that are done with, but whose files a crash may have left in the inbox."""
+        return {*self.get("consolidated", [])} & {*self.inbox.ids()}
 
-    def file(self, checksum: str) -> Path:
-        return unlinked(self.arrays / f"{checksum}.safetensors")
+    def mark_consolidated(self, entry: InboxEntry) -> None:
+        self.set("consolidated", sorted({*self.consolidated_entries, entry.id}))
 
-    def size(self, checksum: str) -> int:
-        file = self.file(checksum)
-        return file.stat().st_size if file.is_file() else 0
+    @property
+    def pending(self) -> list[InboxEntry]:
+        """The entries that wait to be consolidated, oldest first."""
+        done = self.get("consolidated", [])
+        entries, _ = self.inbox.read()
+        return [entry for entry in entries if entry.id not in done]
+
+    def recognised_as(self, visit: str) -> str | None:
+        """The task that a visit with a detected boundary belongs to, once that is decided."""
+        row = self._sql("SELECT task FROM recognised WHERE visit = ?", (visit,)).fetchone()
+        return str(row[0]) if row else None
+
+    def put_recognised(self, visit: str, provisional: str, task: str) -> None:
+        """Give a visit its task, and rename the points that were measured meanwhile."""
+        self._sql("INSERT OR REPLACE INTO recognised VALUES (?, ?)", (visit, task))
+        query = f"SELECT id, record FROM measurements {_DURING_TASK}"
+        for number, text in self._sql(query, (provisional,)).fetchall():
+            renamed = Measurement.model_validate_json(text).of_task(task).model_dump_json()
+            self._sql("UPDATE measurements SET record = ? WHERE id = ?", (renamed, number))
+
+    # Policies
+
+    @property
+    def policies(self) -> list[PolicyRecord]:
+        return self._select(PolicyRecord)
+
+    @property
+    def promoted(self) -> PolicyRecord | None:
+        return self._latest(PolicyRecord)
+
+    @property
+    def current(self) -> PolicyRecord | None:
+        """The promoted policy, if it covers the latest revision of every task."""
+        policy = self.promoted
+        return policy if policy and policy.covers == coverage_of(self.tasks) else None
+
+    def load_policy(self, record: PolicyRecord) -> MemoryPolicy:
+        arrays = upgraded_policy(self.arrays.load(record.file, f"policy {record.id}"))
+        kind = TransformerPolicy if record.recipe.algo == "dt" else MemoryPolicy
+        return kind(self.spaces, record.recipe.context, record.tasks, arrays, record.id)
+
+    def forget_old_policies(self) -> None:
+        self._sql("DELETE FROM policies WHERE id < (SELECT max(id) FROM policies)")
+
+    # Curves
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return self._select(Measurement)
+
+    def measurements_during(self, task: str) -> list[Measurement]:
+        return self._select(Measurement, _DURING_TASK, task)
+
+    def latest_measurement(self, source: str, complete: bool = False) -> Measurement | None:
+        """With `complete`, the latest one that was played on all the tasks of its time."""
+        condition = "json_extract(record, '$.source') = ?"
+        if complete:
+            condition += " AND json_extract(record, '$.partial') IS NOT 1"
+        return self._latest(Measurement, condition, source)
+
+    # Streams
+
+    @property
+    def stream_position(self) -> StreamPosition:
+        """How far the stream has got, counting the visits that are still in the inbox."""
+        positions = [StreamPosition.model_validate(self.get("stream_position", {}))]
+        positions += [entry.stream for entry in self.pending if entry.stream]
+        return max(positions, key=lambda position: position.visits)
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        saved = self.get("checkpoint")
+        return Checkpoint.model_validate(saved) if saved else None
+
+    def load_checkpoint(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        arrays = self.arrays.load(checkpoint.file, "the checkpoint")
+        return upgraded_checkpoint(nested_columns(arrays))
+
+    def rewind(self, step: int) -> None:
+        """Forget what a resumed run is about to see again."""
+        self._sql("DELETE FROM measurements WHERE json_extract(record, '$.step') > ?", (step,))
+        starts = [start.model_dump() for start in self.events(Start) if start.step < step]
+        self.set(_EVENTS[Start], starts)
+
+    # Files
+
+    @property
+    def archive_files(self) -> Set[str]:
+        entries = self.events(Archived)
+        return {file for entry in entries for file in (entry.rows, entry.agent) if file}
+
+    @property
+    def named_files(self) -> Set[str]:
+        files = {task.pool for task in self.tasks}
+        policies = self._sql("SELECT json_extract(record, '$.file') FROM policies")
+        files |= {file for (file,) in policies}
+        if checkpoint := self.checkpoint:
+            files.add(checkpoint.file)
+        return files | self.archive_files
 
     @property
     def log_bytes(self) -> int:
         """The catalog, which is mostly curves and trials, and TensorBoard's files."""
-        files = [self._path / CATALOG, *self._path.glob("tensorboard/*/events.out.*")]
+        files = [self.path / CATALOG, *self.path.glob("tensorboard/*/events.out.*")]
         return sum(file.lstat().st_size for file in files)
-
-    def load(self, checksum: str, owner: str) -> dict[str, Array]:
-        file = self.file(checksum)
-        if not file.is_file():
-            raise DamagedError(f"{file}, which holds {owner}, is missing")
-        content = file.read_bytes()
-        if hashlib.sha256(content).hexdigest() != checksum:
-            raise DamagedError(f"{file}, which holds {owner}, is damaged: its checksum differs")
-        return safetensors.numpy.load(content)
-
-    def save(self, arrays: Mapping[str, Array]) -> str:
-        """Make the file durable, before the transaction that names it commits."""
-        content = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
-        checksum = hashlib.sha256(content).hexdigest()
-        write_durably(self.file(checksum), content)
-        return checksum

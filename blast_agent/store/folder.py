@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,60 +10,107 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from blast_agent.errors import BlastError, StorageError
+from blast_agent.errors import BlastError, FolderBusyError, StorageError
+from blast_agent.store.arrays import ArrayFiles
 from blast_agent.store.catalog import CATALOG, Catalog
-from blast_agent.store.files import unlinked
+from blast_agent.store.files import STAGING_PREFIX, unlinked
+from blast_agent.store.inbox import Inbox
+from blast_agent.store.migrations import FORMAT_VERSION, migrate
 
-_OUR_FILE = re.compile(r"[0-9a-f]{64}\.safetensors|writing\.partial")
+_READ_PATIENCE = 120.0  # seconds
+# A commit waits for readers to finish, and holds up new ones meanwhile, so it soon gives up.
+_WRITE_PATIENCE = 1.0
+_ARRAY_FILE = re.compile(r"[0-9a-f]{64}\.safetensors")
 
 
 class RunFolder:
-    """Any process may `read`; only the one that holds the folder's lock may `write`."""
+    """Any process may `read`; only the one that holds the writer's lock may `write`."""
 
     def __init__(self, path: Path):
         self.path = path
+        self.arrays = ArrayFiles(path / "arrays")
+        self.inbox = Inbox(path / "inbox")
 
     def exists(self) -> bool:
         catalog = self.path / CATALOG
         return catalog.is_file() and catalog.stat().st_size > 0
 
-    @contextmanager
-    def _transaction(self, begin: str) -> Iterator[Catalog]:
+    def create(self) -> None:
+        """Make an empty run folder, unless there is one. This needs no lock."""
+        if self.exists():
+            return
         try:
-            connection = sqlite3.connect(
-                unlinked(self.path / CATALOG), timeout=120, isolation_level=None
-            )
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
+        with self.write():
+            pass
+
+    @contextmanager
+    def _transaction(self, begin: str, patience: float) -> Iterator[sqlite3.Connection]:
+        file = unlinked(self.path / CATALOG)
+        try:
+            connection = sqlite3.connect(file, timeout=patience, isolation_level=None)
             with closing(connection), connection:
                 connection.execute("PRAGMA trusted_schema = OFF")
                 connection.execute(begin)
-                yield Catalog(self.path, connection)
+                yield connection
         except (sqlite3.Error, ValidationError, json.JSONDecodeError) as error:
-            raise StorageError(f"cannot use {self.path / CATALOG}: {error}") from error
+            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            kind = FolderBusyError if busy else StorageError
+            raise kind(f"cannot use {file}: {error}") from error
+
+    def _version(self, connection: sqlite3.Connection) -> int:
+        version = int(connection.execute("PRAGMA user_version").fetchone()[0])
+        if version > FORMAT_VERSION:
+            raise BlastError(
+                f"{self.path} has format {version}, and this blast-agent reads up to "
+                f"{FORMAT_VERSION}: upgrade it"
+            )
+        if version < 1 and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise BlastError(f"{self.path} is not a run folder")
+        return version
+
+    def _catalog(self, connection: sqlite3.Connection, version: int) -> Catalog:
+        return Catalog(self.path, connection, version, self.arrays, self.inbox)
 
     @contextmanager
     def read(self) -> Iterator[Catalog]:
         """One consistent view. No file that it names is deleted while it is open."""
         if not self.exists():
             raise BlastError(f"{self.path} is not a run folder")
-        with self._transaction("BEGIN") as catalog:
-            catalog.check_version()
-            yield catalog
+        with self._transaction("BEGIN", _READ_PATIENCE) as connection:
+            version = self._version(connection)
+            if version == FORMAT_VERSION:
+                yield self._catalog(connection, version)
+                return
+            with closing(sqlite3.connect(":memory:")) as copy:
+                copy.execute("PRAGMA trusted_schema = OFF")
+                connection.backup(copy)
+                migrate(copy, version)
+                yield self._catalog(copy, version)
 
     @contextmanager
     def write(self) -> Iterator[Catalog]:
-        """One transaction, which creates the catalog if there is none."""
-        with self._transaction("BEGIN IMMEDIATE") as catalog:
-            catalog.create_tables()
-            catalog.check_version()
-            catalog.upgrade()
+        """One transaction. Once it is committed, the files that it stopped naming are deleted."""
+        with self._transaction("BEGIN IMMEDIATE", _WRITE_PATIENCE) as connection:
+            version = self._version(connection)
+            if version < FORMAT_VERSION:
+                migrate(connection, version)
+            catalog = self._catalog(connection, FORMAT_VERSION)
+            named_before = catalog.named_files
             yield catalog
+            unneeded = [self.arrays.path(name) for name in named_before - catalog.named_files]
+            unneeded += map(self.inbox.files.path, catalog.consolidated_entries)
+        for path in unneeded:
+            path.unlink(missing_ok=True)
 
     def sweep(self) -> None:
-        """Delete our own files that nothing names: old pools, and leftovers of a crash."""
-        with self.write() as catalog:  # so that no file is between its writing and its naming
-            named = {t.pool for t in catalog.tasks} | {p.file for p in catalog.policies}
-            named |= {checkpoint.file} if (checkpoint := catalog.checkpoint) else set()
-            named |= catalog.archive_files
-            for file in catalog.arrays.glob("*"):
-                if file.stem not in named and _OUR_FILE.fullmatch(file.name):
-                    file.unlink()
+        """Delete what a crash left in `arrays`. No job may be under way."""
+        with self.read() as catalog:
+            named = catalog.named_files
+        for path in unlinked(self.arrays.directory).glob("*"):
+            if path.name.startswith(STAGING_PREFIX):
+                shutil.rmtree(path, ignore_errors=True)
+            elif _ARRAY_FILE.fullmatch(path.name) and path.stem not in named:
+                path.unlink()

@@ -1,4 +1,4 @@
-"""What the catalog holds. Every record is validated when it is read."""
+"""What the catalog and the inbox hold. Every record is validated when it is read."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.envs.description import EnvDescription
+from blast_agent.recipe import Recipe
 from blast_agent.schema import Schema, TaskName
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Recipe
+from blast_agent.settings import Settings
 
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # also the name of its array file
 Coverage = dict[str, int]  # the revision of each task
@@ -49,6 +51,8 @@ class Task(Schema):
 
 
 class TaskRecord(Task):
+    """One revision of a task, as it was consolidated."""
+
     revision: int
     rows_seen: int
     rows_kept: int
@@ -59,7 +63,7 @@ class TaskRecord(Task):
     score_quartiles: dict[TaskName, tuple[float, float, float]] = Field(default_factory=dict)
     pruner: TaskName
     seed: int
-    frozen: bool = False
+    frozen: bool = False  # compacted, so no other rows can be selected
     window: int = 1  # consecutive rows that are kept or dropped together
     probe_spread: tuple[float, ...] = ()
     local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
@@ -83,10 +87,15 @@ class TaskRecord(Task):
         return self.reference - self.random_returns.mean > 2 * noise
 
     def normalise(self, raw_return: float) -> float | None:
+        """0 for random play's return and 1 for the reference, clipped; None unless learned."""
         if not self.learned or self.reference is None or self.random_returns is None:
             return None
         floor = self.random_returns.mean
         return min(max((raw_return - floor) / (self.reference - floor), 0.0), 1.0)
+
+
+def heuristic_names(tasks: Sequence[TaskRecord]) -> list[str]:
+    return sorted({name for task in tasks for name in task.heuristics})
 
 
 def coverage_of(tasks: Sequence[TaskRecord]) -> Coverage:
@@ -141,7 +150,7 @@ class Boundary(Schema):
 
 
 class Start(Schema):
-    """How a stream's learner began a visit, and the mean returns of the probe that chose so."""
+    """How a stream's learner began a visit, and the mean return of each start that was tried."""
 
     step: int
     chosen: Literal["reset", "carry", "memory"]
@@ -156,3 +165,61 @@ class Measurement(Schema):
     step: int
     current_task: str
     returns: dict[str, Returns]
+    partial: bool = False  # only some of the earlier tasks were played
+
+    def of_task(self, task: str) -> Self:
+        """The same point, with `task` as the name of its current task."""
+        returns = dict(self.returns)
+        if self.current_task in returns:
+            returns[task] = returns.pop(self.current_task)
+        return self.updated(current_task=task, returns=returns)
+
+
+class Failure(Schema):
+    """Something that went wrong in the background."""
+
+    message: str
+    task: str | None = None
+    entry: Checksum | None = None  # of the inbox, if this is why that entry is still pending
+
+    def __str__(self) -> str:
+        text = self.message if self.task is None else f"task {self.task!r}: {self.message}"
+        return "".join(character if character.isprintable() else " " for character in text)
+
+
+class StreamPosition(Schema):
+    """How far `run` has got, in the stream's own steps, which nothing else advances."""
+
+    visits: int = 0  # that are finished
+    steps: int = 0
+    noticed: int = 0  # the step at which the last change was detected
+    task: str | None = None  # of the last finished visit
+
+
+class StoredSnapshot(Schema):
+    """The learner at one step. Its weights are beside it in the same file."""
+
+    step: int
+    score: float | None  # its mean return on the task, if that has been measured
+    description: dict[str, JsonValue]
+
+
+class InboxEntry(Schema):
+    """The steps of a visit since its start or its last entry, and how to consolidate them."""
+
+    id: str = ""  # the checksum of its file
+    task: Task
+    spaces: Spaces
+    settings: Settings
+    visit: str
+    owner: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # the scheduler that saved it
+    saved_at: int  # in nanoseconds; gives the inbox its order
+    step: int  # of the folder's clock
+    rows: int
+    ends_visit: bool
+    rollout_steps: int = 0  # for an on-policy learner, the rows to generate in its environment
+    # Empty for a policy with classes of the user's own. Its actions are then in the rows.
+    snapshots: tuple[StoredSnapshot, ...] = ()
+    detected: bool = False  # its name is provisional, as it may be a known task
+    change: Boundary | None = None  # the detected change that ended the visit
+    stream: StreamPosition | None = None

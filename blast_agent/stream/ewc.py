@@ -19,7 +19,7 @@ from blast_agent.data.transitions import Transitions, rows_of
 _FISHER_SAMPLES = 2560
 
 
-def anchor(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
+def add_importance(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
     """Add the importance of a finished task's `rows`, and keep the present parameters as old."""
     importance = _fisher_diagonal(model, rows, rng)
     if model.elastic:

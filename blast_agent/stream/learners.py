@@ -155,6 +155,6 @@ def learned_state(model: Any) -> dict[str, Any]:
 def set_learned_state(model: Any, state: dict[str, Any]) -> None:
     """Load what `learned_state` returned into a model of the same shape."""
     model.set_parameters(state["parameters"])
-    model.elastic = state.get("elastic")
+    model.elastic = state["elastic"]
     if state["entropy"] is not None:
         model.log_ent_coef.data.copy_(state["entropy"].data)

@@ -1,91 +1,112 @@
 """Where an earlier run of a stream stopped."""
 
-from collections.abc import Set
+from dataclasses import dataclass
 from typing import Any
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.errors import BlastError
-from blast_agent.pipeline.owner import Owner
-from blast_agent.settings import PAPER_HEURISTICS, Settings
+from blast_agent.errors import BlastError, DamagedError
+from blast_agent.runtime.scheduler import Scheduler
+from blast_agent.settings import Settings
+from blast_agent.store.catalog import Catalog
+from blast_agent.store.folder import RunFolder
+from blast_agent.store.records import StreamPosition
 from blast_agent.stream.checkpoints import read_checkpoint
-from blast_agent.stream.definition import Learner
+from blast_agent.stream.definition import Learner, Stream
 
-_TABLES: dict[str, type[Learner | Settings]] = {"learner": Learner, "memory": Settings}
-_FORMAT_1_DEFAULTS = {"pool": 4, "trials": 8, "heuristics": list(PAPER_HEURISTICS)}
-
-
-def _difference(old: Any, new: Any, path: str) -> str | None:
-    if isinstance(old, dict) and isinstance(new, dict):
-        found = (_difference(old.get(k), new.get(k), f"{path}.{k}".lstrip(".")) for k in old | new)
-        return next(filter(None, found), None)
-    return None if old == new else f"{path} was {old!r} and is now {new!r}"
+_FREE_TO_CHANGE = {"workers", "device", "episode_seconds"}
 
 
-def _from_format_1(old: dict[str, Any], plan: dict[str, Any], chosen: Set[str]) -> dict[str, Any]:
-    """Such a plan spells out the defaults of its day, and is not changed by today's."""
-    memory = {
-        key: plan["memory"][key]
-        if key not in chosen and _FORMAT_1_DEFAULTS.get(key) == value
-        else value
-        for key, value in old["memory"].items()
-        if value is not None
+@dataclass(frozen=True)
+class Resumed:
+    position: StreamPosition
+    carried: dict[str, Any] | None = None  # the last finished visit's learner
+    checkpoint: dict[str, Any] | None = None  # of the visit that was under way
+
+
+def plan_of(stream: Stream, settings: Settings) -> dict[str, Any]:
+    """What a folder remembers of its stream, and a resumed run must not change."""
+    return {
+        "visits": [visit.model_dump(mode="json") for visit in stream.visits()],
+        "boundaries": stream.boundaries,
+        "learner": stream.learner.model_dump(mode="json"),
+        "memory": settings.model_dump(mode="json", exclude=_FREE_TO_CHANGE),
     }
-    return old | {"boundaries": "announced", "memory": memory}
 
 
-def finished_visits(owner: Owner, plan: dict[str, Any], chosen: Set[str], resume: bool) -> int:
-    """How far an earlier run got. Its stream may since have gained tasks, and nothing else.
+def _first_difference(old: Any, new: Any, path: str = "") -> str | None:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return None if old == new else f"{path} was {old!r} and is now {new!r}"
+    for key in old | new:
+        if found := _first_difference(old.get(key), new.get(key), f"{path}.{key}".lstrip(".")):
+            return found
+    return None
 
-    `chosen` names the memory's settings that the stream gives.
-    """
-    path = owner.folder.path
-    if not owner.folder.exists():
-        return 0
-    with owner.folder.read() as catalog:
-        old, tasks = catalog.get("stream"), catalog.tasks
+
+def _comparable(plan: dict[str, Any], visits: int, unchecked: set[str]) -> dict[str, Any]:
+    """A plan's first `visits`, with a default for any setting that it lacks."""
+    memory = Settings.model_validate(plan["memory"])
+    return {
+        "visits": dict(enumerate(plan["visits"][:visits], 1)),
+        "boundaries": plan["boundaries"],
+        "learner": Learner.model_validate(plan["learner"]).model_dump(mode="json"),
+        "memory": memory.model_dump(mode="json", exclude=unchecked),
+    }
+
+
+def check_resumable(folder: RunFolder, plan: dict[str, Any], resume: bool) -> None:
+    """An earlier run's stream may since have gained visits, and nothing else."""
+    if not folder.exists():
+        return
+    with folder.read() as catalog:
+        old = catalog.get("stream")
+        if not (old or catalog.tasks or catalog.pending):  # as when a run was stopped at once
+            return
     if not resume:
-        raise BlastError(f"{path} already holds a run: choose another folder, or pass --resume")
+        raise BlastError(
+            f"{folder.path} already holds a run: choose another folder, or pass --resume"
+        )
     if old is None:
-        raise BlastError(f"{path} was not made by `run`, so there is nothing to resume")
-    known = len(old["visits"])
-    if "boundaries" not in old:
-        old = _from_format_1(old, plan, chosen)
-    # A key that the folder's format lacks has the default, which is what its release did.
-    old |= {
-        key: kind().model_dump(mode="json", include=set(plan[key])) | old[key]
-        for key, kind in _TABLES.items()
-    }
-    numbered = [c | {"visits": dict(enumerate(c["visits"][:known], 1))} for c in (old, plan)]
-    if change := _difference(numbered[0], numbered[1], ""):
+        raise BlastError(f"{folder.path} was not made by `run`, so there is nothing to resume")
+    visits, unchecked = len(old["visits"]), set(old.get("unchecked", ()))
+    before, now = _comparable(old, visits, unchecked), _comparable(plan, visits, unchecked)
+    if change := _first_difference(before, now):
         raise BlastError(f"cannot resume with a changed stream: {change}")
-    # Each finished visit left one revision of its task, in the transaction that saved its rows.
-    if plan["boundaries"] == "detect":
-        return sum(task.revision for task in tasks)
-    left = {task.name: task.revision for task in tasks}
-    for done, visit in enumerate(old["visits"]):
-        if not left.get(visit["name"]):
-            return done
-        left[visit["name"]] -= 1
-    return known
 
 
 def take_up(
-    owner: Owner, plan: dict[str, Any], spaces: Spaces, finished: int
-) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    """The last finished visit's learner, or the checkpoint of the visit under way, if either."""
-    with owner.folder.write() as catalog:
+    scheduler: Scheduler, plan: dict[str, Any], spaces: Spaces, settings: Settings
+) -> Resumed:
+    """Store the plan, load the checkpoint, and cut the curves back to it."""
+
+    def store_plan(catalog: Catalog) -> None:
+        if catalog.tasks:
+            catalog.spaces.require(spaces, "the stream")
         catalog.set("stream", plan)
         catalog.set("spaces", spaces)
-        checkpoint = catalog.checkpoint
-        saved = read_checkpoint(catalog, checkpoint) if checkpoint else None
-        under_way = checkpoint.steps if checkpoint and checkpoint.visit == finished + 1 else 0
-        left = finished < len(plan["visits"])
+        catalog.set("settings", settings)
+
+    scheduler.writer.commit(store_plan)
+    with scheduler.folder.read() as catalog:
+        position, checkpoint = catalog.stream_position, catalog.checkpoint
         if plan["boundaries"] == "detect":
-            left = catalog.steps < sum(visit["steps"] for visit in plan["visits"])
-        if left:
-            step = catalog.steps + under_way
-            catalog.rewind(step)
-            owner.dashboard.rewind(step)
-    if under_way:
-        return None, saved
-    return saved and saved["learned"], None
+            finished = position.steps >= sum(visit["steps"] for visit in plan["visits"])
+        else:
+            finished = position.visits >= len(plan["visits"])
+        if finished:
+            return Resumed(position)
+        saved = None
+        try:
+            saved = read_checkpoint(catalog, checkpoint) if checkpoint else None
+        except DamagedError as error:
+            restart = f"visit {position.visits + 1} starts from its beginning, with a new learner"
+            scheduler.log.say_once(f"{error}; {restart}")
+
+    resumed, steps_into_visit = Resumed(position), 0
+    if checkpoint and saved and checkpoint.visit > position.visits:
+        resumed, steps_into_visit = Resumed(position, checkpoint=saved), checkpoint.steps
+    elif saved:
+        resumed = Resumed(position, carried=saved["learned"])
+    step = scheduler.clock() + steps_into_visit
+    scheduler.writer.commit(lambda catalog: catalog.rewind(step))
+    scheduler.dashboard.rewind(step)
+    return resumed

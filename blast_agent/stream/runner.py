@@ -1,155 +1,176 @@
-"""Runs a stream: a plain SB3 loop with the public callback."""
+"""Runs a stream: a plain SB3 loop with the public callback, and a second one for checkpoints."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from blast_agent.callbacks.delay import Step
+from blast_agent.callbacks.blast import BlastCallback
+from blast_agent.callbacks.recording import StreamVisit
+from blast_agent.core.tasks import check_settings
 from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvFactory
 from blast_agent.memory import Memory
-from blast_agent.pipeline.boundaries import improve, require_fit
-from blast_agent.pipeline.owner import owner_of
 from blast_agent.precision import available_device
-from blast_agent.runtime.workers import Listener
+from blast_agent.progress import report_progress, waiting
+from blast_agent.runtime.registry import once_there_is_room, scheduler_of
+from blast_agent.sb3.recorder import Step
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import resolve
-from blast_agent.settings import Settings
-from blast_agent.stream.checkpoints import CheckpointingCallback
+from blast_agent.store.records import StreamPosition
+from blast_agent.stream.checkpoints import CheckpointCallback, restore
 from blast_agent.stream.definition import Stream, StreamTask
 from blast_agent.stream.learners import LearnerLog, learned_state, learner_for
-from blast_agent.stream.resuming import finished_visits, take_up
+from blast_agent.stream.resuming import Resumed, check_resumable, plan_of, take_up
 from blast_agent.stream.schedule import Schedule, World, common_spaces
 from blast_agent.stream.transfer import begin
 
-_CURVE_POINTS = 10  # for each visit, at least
+_LEAST_CURVE_POINTS = 10  # in each visit
 
 
 class _Progress(BaseCallback):
-    def __init__(self, listener: Listener, stage: str, done: int, total: int):
+    def __init__(self, stage: str, done: int, total: int):
         super().__init__()
-        self._listener, self._stage, self._done, self._total = listener, stage, done, total
+        self._stage, self._done, self._total = stage, done, total
 
     def _on_step(self) -> bool:
         self._done += self.training_env.num_envs
-        if self.n_calls % 50 == 1 or self._done >= self._total:
-            self._listener(self._stage, min(self._done, self._total), self._total)
+        report_progress(self._stage, self._done, self._total)
         return True
+
+    def _on_training_end(self) -> None:
+        report_progress(self._stage, self._total, self._total)
+
+
+@dataclass(frozen=True)
+class _NextVisit:
+    task: StreamTask
+    name: str
+    start: int  # in the stream's steps
+    end: int
 
 
 class _Run:
-    """The visits that are left, each with a learner of its own."""
+    """Learns the visits of a stream, each with a learner of its own."""
 
-    def __init__(
-        self,
-        stream: Stream,
-        memory: Memory,
-        options: dict[str, Any],
-        settings: Settings,
-        listener: Listener,
-    ):
-        self._stream, self._memory, self._options = stream, memory, options
-        self._owner, self._listener = owner_of(memory.path), listener
-        self._settings, self._schedule = settings, Schedule(stream.visits())
-        self.carried: dict[str, Any] | None = None
-        self.saved: dict[str, Any] | None = None
-        self._held: list[Step] = []
+    def __init__(self, stream: Stream, memory: Memory, label: str):
+        self._stream = stream
+        self._memory = memory
+        self._label = label
+        self._scheduler = scheduler_of(memory.path)
+        self._schedule = Schedule(stream.visits())
+        self._options = stream.memory.model_dump(exclude_unset=True) | {"seed": stream.seed}
+        self.settings, self.methods = resolve(self._options)
 
-    def announced(self, finished: int) -> None:
-        for index, task in list(enumerate(self._schedule.visits))[finished:]:
-            start, end = self._schedule.starts[index : index + 2]
-            self._visit(index + 1, task, task.name, start, end)
+    def learn_the_rest(self, resumed: Resumed) -> None:
+        held: Sequence[Step] = ()
+        while upcoming := self._next_visit(resumed.position):
+            resumed, held = self._learn(upcoming, resumed, held)
 
-    def detected(self, finished: int) -> None:
-        """The schedule gives a task its name and its environment, once it has been noticed."""
+    def _next_visit(self, position: StreamPosition) -> _NextVisit | None:
         schedule = self._schedule
-        for number in count(finished + 1):
-            status, start = self._memory.status(), self._owner.clock
-            if start >= schedule.starts[-1]:
-                return
-            known = {task["name"] for task in status["tasks"]}
-            inside = max([start, *(boundary["noticed"] for boundary in status["boundaries"])])
-            task = schedule.visit_at(inside).updated(**schedule.physics_at(inside))
-            name = f"{task.name}-{start}" if task.name in known else task.name
-            self._visit(number, task, name, start, schedule.starts[-1])
+        if self._stream.boundaries == "announced":
+            if position.visits >= len(schedule.visits):
+                return None
+            task = schedule.visits[position.visits]
+            start, end = schedule.starts[position.visits : position.visits + 2]
+            return _NextVisit(task, task.name, start, end)
+        if position.steps >= schedule.starts[-1]:
+            return None
+        # The schedule gives a task its name and its environment, once it has been noticed.
+        step = max(position.steps, position.noticed)
+        task = schedule.visit_at(step).updated(**schedule.physics_at(step))
+        taken = {known.name for known in once_there_is_room(lambda: self._memory.tasks)}
+        name = f"{task.name}-{position.steps}" if task.name in taken else task.name
+        return _NextVisit(task, name, position.steps, schedule.starts[-1])
 
-    def _steps_before(self) -> int:
-        """Steps of this visit that an earlier process or the last learner has taken."""
-        if self.saved:
-            return int(self.saved["counters"]["num_timesteps"])
-        return len(self._held) * self._stream.learner.n_envs
+    def _learn(
+        self, upcoming: _NextVisit, resumed: Resumed, held: Sequence[Step]
+    ) -> tuple[Resumed, Sequence[Step]]:
+        """Returns where the stream then stands, and the steps since a detected change."""
+        stream, scheduler, task = self._stream, self._scheduler, upcoming.task
+        number, saved = resumed.position.visits + 1, resumed.checkpoint
+        saved_steps = int(saved["counters"]["num_timesteps"]) if saved else 0
+        held_steps = len(held) * stream.learner.n_envs
+        step = upcoming.start + saved_steps + held_steps
 
-    def _visit(self, number: int, task: StreamTask, name: str, start: int, end: int) -> None:
-        stream, settings, owner = self._stream, self._settings, self._owner
-        position, seed = start + self._steps_before(), derive(stream.seed, "learner", number)
         make_env: EnvFactory = task.description.make
         if stream.boundaries == "detect" or task.drift:
-            make_env = partial(World, self._schedule, position, end, stream.learner.n_envs)
-        model = learner_for(make_env, stream.learner, settings, end - start, seed)
-        first_step = owner.clock + (0 if self.saved else position - start)
-        model.set_logger(Logger(None, [LearnerLog(owner.dashboard, first_step)]))
-        if number > 1 and not self.saved:
-            here = task.description.updated(**self._schedule.physics_at(position)).make
-            begin(model, stream.learner, self.carried, self._memory, here, seed)
+            make_env = partial(World, self._schedule, step, upcoming.end, stream.learner.n_envs)
+        seed, length = derive(stream.seed, "learner", number), upcoming.end - upcoming.start
+        model = learner_for(make_env, stream.learner, self.settings, length, seed)
+        log = LearnerLog(scheduler.dashboard, scheduler.clock() + held_steps)
+        model.set_logger(Logger(None, [log]))
+        visit = StreamVisit(number, upcoming.start, held)
+        if saved:
+            visit = restore(model, visit, saved)
+        elif number > 1:
+            here = task.description.updated(**self._schedule.physics_at(step)).make
+            begin(model, stream.learner, resumed.carried, self._memory, here, seed)
+
+        blast = self._callback(upcoming, visit)
+        checkpoints = CheckpointCallback(blast, scheduler, number, stream.checkpoint_seconds)
+        stage = f"{self._label}{number}/{len(self._schedule.visits)} {upcoming.name}"
+        progress = _Progress(stage, step - upcoming.start, length)
+        if stream.boundaries == "detect":
+            progress = _Progress(f"{self._label}steps", step, upcoming.end)
+        checkpoints.signals.catch()
+        try:
+            model.learn(
+                upcoming.end - step, [checkpoints, blast, progress], reset_num_timesteps=False
+            )
+        finally:
+            checkpoints.signals.release()
+        if checkpoints.signals.received:  # after the last step
+            checkpoints.signals.exit()
+        assert model.env is not None and blast.recording is not None
+        model.env.close()
+        position = blast.recording.stream_position
+        return Resumed(position, carried=learned_state(model)), blast.recording.held
+
+    def _callback(self, upcoming: _NextVisit, visit: StreamVisit) -> BlastCallback:
+        task = upcoming.task
         assert task.steps is not None
-        eval_every = min(settings.eval_every, max(task.steps // _CURVE_POINTS, 100))
-        blast = CheckpointingCallback(
+        eval_every = min(self.settings.eval_every, max(task.steps // _LEAST_CURVE_POINTS, 100))
+        options: dict[str, Any] = {"eval_every": eval_every} | self._options
+        return BlastCallback(
             self._memory.path,
-            name,
+            upcoming.name,
             eval_env=task.description,
             reference=task.reference,
-            boundaries=stream.boundaries,
-            number=number,
-            seconds=stream.checkpoint_seconds,
-            saved=self.saved,
-            held=self._held,
-            **{"eval_every": eval_every, **self._options},
+            boundaries=self._stream.boundaries,
+            stream=visit,
+            **options,
         )
-        blast.prepare(model)
-        stage = f"{number}/{len(self._schedule.visits)} {name}"
-        progress = _Progress(self._listener, stage, position - start, end - start)
-        if stream.boundaries == "detect":
-            progress = _Progress(self._listener, "stream", position, end)
-        model.learn(end - position, [blast, progress], reset_num_timesteps=False)
-        model.get_env().close()  # type: ignore[union-attr]
-        self.carried, self.saved, self._held = learned_state(model), None, blast.held
 
 
-def run_stream(stream: Stream, out: Path, listener: Listener, resume: bool = False) -> Memory:
-    visits, memory, owner = stream.visits(), Memory(out), owner_of(out)
-    options = stream.memory.model_dump(exclude_unset=True) | {"seed": stream.seed}
-    settings, spaces = resolve(options)[0], common_spaces(visits)
+def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "") -> Memory:
+    """Learn a stream into the folder `out`. `label` begins the name of each stage of progress."""
+    memory, scheduler = Memory(out), scheduler_of(out)
+    run = _Run(stream, memory, label)
+    settings, methods, spaces = run.settings, run.methods, common_spaces(stream.visits())
     available_device(settings.device)
-    require_fit(settings, spaces)
+    check_settings(settings, spaces)
     if stream.boundaries == "detect":
         refuse_images(spaces)
-    run = _Run(stream, memory, options, settings, listener)
-    plan = {
-        "visits": [visit.model_dump(mode="json") for visit in visits],
-        "boundaries": stream.boundaries,
-        "learner": stream.learner.model_dump(mode="json"),
-        "memory": settings.model_dump(mode="json", exclude={"workers", "device"}),
-    }
-    finished_visits(owner, plan, options.keys(), resume)
-    memory.on_progress(listener)
+    plan = plan_of(stream, settings)
+    scheduler.supplies.add_functions(methods.heuristics, {methods.pruner_name: methods.pruner})
 
-    with owner.writing(), memory:
-        finished = finished_visits(owner, plan, options.keys(), resume)
-        run.carried, run.saved = take_up(owner, plan, spaces, finished)
-        if finished:
-            owner.rebuild_environments()
-            improve(owner, settings, owner.boundaries)
-        (run.detected if stream.boundaries == "detect" else run.announced)(finished)
-        owner.settle()
-        if stream.learner.start in ("reset", "memory"):  # others need it if tasks are appended
-            with owner.folder.write() as catalog:
-                catalog.set("checkpoint", None)
-            owner.folder.sweep()
+    with memory, scheduler.reserved(), waiting("Learning the stream"):
+        check_resumable(scheduler.folder, plan, resume)
+        resumed = take_up(scheduler, plan, spaces, settings)
+        if resumed.position.visits:
+            scheduler.improve(settings, memory)
+        run.learn_the_rest(resumed)
+
+        once_there_is_room(scheduler.finish_inbox)
+        if stream.learner.start in ("reset", "memory"):  # others need it if visits are appended
+            scheduler.writer.commit(lambda catalog: catalog.set("checkpoint", None))
         if settings.retrain == "boundary":
             memory.policy()
-        memory.close(stream.wait)
+        scheduler.finish_improvement(stream.wait)
     return memory

@@ -14,41 +14,42 @@ from blast_agent.data.spaces import laid_out
 from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
 from blast_agent.envs.description import EnvFactory
 from blast_agent.memory import Memory
-from blast_agent.pipeline.boundaries import record_event
-from blast_agent.pipeline.owner import owner_of
 from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.progress import waiting
+from blast_agent.runtime.registry import once_there_is_room, scheduler_of
 from blast_agent.sb3.warm_start import distil
 from blast_agent.seeds import generator
 from blast_agent.selection.probes import probed_observations, spread_of
 from blast_agent.store.records import Returns, Start
 from blast_agent.stream.definition import Learner
-from blast_agent.stream.ewc import anchor
+from blast_agent.stream.ewc import add_importance
 from blast_agent.stream.learners import StreamSAC, learned_state, set_learned_state
 
-PROBE_EPISODES = 3
+_START_EPISODES = 3  # for each start that is tried
 _RANDOM_EPISODES = 10
 _REHEARSED_ROWS = 5000
-_DISTILLED_STATES, _DISTILLING_UPDATES = 50_000, 4000
-_LEAST_TRUST = 0.25
+_DISTILLED_STATES = 50_000
+_DISTILLING_UPDATES = 4000
+_LEAST_INHERITED = 0.25
 _LOG_STD = -1.5
 _TEMPERATURE = 0.02  # of a typical reward; SAC's usual start of 1 would drown a good policy
 
 
 @dataclass
-class _Believer:
-    """The memory policy, adding up which task it takes itself to be in."""
+class _BeliefLog:
+    """A policy that acts as `policy` does, and adds up its belief in each task."""
 
     policy: MemoryPolicy
-    belief: Counter[str] = field(default_factory=Counter)
+    totals: Counter[str] = field(default_factory=Counter)
 
     def predict(self, observation: Observations, state: Any) -> tuple[Array, Any]:
         action, state = self.policy.predict(observation, state)
-        self.belief.update({task: p.sum() for task, p in self.policy.believed(state).items()})
+        self.totals.update({task: p.sum() for task, p in self.policy.believed(state).items()})
         return action, state
 
     @property
-    def task(self) -> str:
-        return max(self.belief, key=self.belief.__getitem__, default=self.policy.task or "")
+    def likeliest_task(self) -> str | None:
+        return self.totals.most_common(1)[0][0] if self.totals else self.policy.task
 
 
 @dataclass
@@ -98,6 +99,63 @@ def _inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> 
             model.log_ent_coef.fill_(math.log(_TEMPERATURE * (np.abs(rows.rewards).mean() or 1)))
 
 
+def _protect_last_task(model: Any, memory: Memory, seed: int) -> None:
+    """EWC: make the parameters that matter to the last visit's task costly to change."""
+    tasks = {task.name: task for task in once_there_is_room(lambda: memory.tasks)}
+    with scheduler_of(memory.path).folder.read() as catalog:
+        name = catalog.stream_position.task or [*tasks][-1]
+        rows = catalog.pool(tasks[name]).in_memory()
+    add_importance(model, rows, generator(seed, "ewc"))
+
+
+def _start_from_experience(
+    model: Any,
+    mode: str,
+    carried: dict[str, Any] | None,
+    memory: Memory,
+    make_env: EnvFactory,
+    seed: int,
+) -> None:
+    policy, steps = once_there_is_room(memory.policy), 0
+
+    def play(player: Policy, episodes: int = _START_EPISODES) -> Returns:
+        nonlocal steps
+        played = returns_of(player, make_env, episodes, seed)
+        steps += played.steps
+        return played
+
+    # A policy that must be told its task is tried with each.
+    variants = [policy.for_task(t) for t in policy.tasks] if policy.context == "task" else [policy]
+    logs = [_BeliefLog(variant) for variant in variants]
+    means = [play(log).mean for log in logs]
+    likeliest = logs[means.index(max(means))].likeliest_task
+    returns, fresh = {"memory": max(means)}, deepcopy(learned_state(model))
+    if mode == "auto":
+        chance = play(RandomPolicy(policy.spaces, generator(seed)), _RANDOM_EPISODES)
+        returns["reset"] = chance.mean + 2 * chance.standard_error
+        if carried:
+            set_learned_state(model, carried)
+            returns["carry"] = play(_Deterministic(model)).mean
+
+    chosen = max(returns, key=lambda start: returns[start])
+    if chosen != "carry":
+        set_learned_state(model, fresh)
+    if chosen == "memory":
+        teacher = policy.for_task(likeliest) if likeliest else policy
+        _inherit(model, teacher, memory.transitions(likeliest), seed)
+    if chosen != "reset" and isinstance(model, StreamSAC):
+        tasks = memory.tasks
+        similar = next((task for task in tasks if task.name == likeliest), tasks[-1])
+        model.inherited = max(similar.normalise(returns[chosen]) or 0, _LEAST_INHERITED)
+
+    scheduler = scheduler_of(memory.path)
+    start = Start.parse(
+        {"step": scheduler.clock(), "chosen": chosen, "returns": returns, "steps": steps}
+    )
+    with scheduler.reserved():
+        once_there_is_room(lambda: scheduler.writer.commit(lambda catalog: catalog.note(start)))
+
+
 def begin(
     model: Any,
     config: Learner,
@@ -106,46 +164,14 @@ def begin(
     make_env: EnvFactory,
     seed: int,
 ) -> None:
-    """`model` is new. `auto` plays each start briefly, and takes the best that beats chance."""
-    mode, owner = config.start, owner_of(memory.path)
-    if mode == "carry" and carried:
+    """Prepare a new `model` for a visit. `carried` is the last visit's learner, if there is one.
+
+    `auto` plays each start briefly, and takes the best that beats chance.
+    """
+    if config.start == "carry" and carried:
         set_learned_state(model, carried)
-    if config.ewc:
-        owner.settle()
-        with owner.folder.read() as catalog:
-            last = catalog.latest_measurement("live_learner")
-            task = next((t for t in catalog.tasks if last and t.name == last.current_task), None)
-            anchor(model, catalog.pool(task or catalog.tasks[-1]), generator(seed, "ewc"))
-    if mode in ("reset", "carry"):
-        return
-    policy, steps = memory.policy(), 0
-
-    def probe(player: Policy, episodes: int = PROBE_EPISODES) -> Returns:
-        nonlocal steps
-        returns = returns_of(player, make_env, episodes, seed)
-        steps += returns.steps
-        return returns
-
-    told = policy.tasks if policy.context == "task" else [None]
-    believers = [_Believer(policy.for_task(task) if task else policy) for task in told]
-    recalled, believer = max(((probe(b), b) for b in believers), key=lambda pair: pair[0].mean)
-    returns, fresh = {"memory": recalled.mean}, deepcopy(learned_state(model))
-    if mode == "auto":
-        chance = probe(RandomPolicy(policy.spaces, generator(seed)), _RANDOM_EPISODES)
-        returns["reset"] = chance.mean + 2 * chance.standard_error
-        if carried:
-            set_learned_state(model, carried)
-            returns["carry"] = probe(_Deterministic(model)).mean
-    chosen = max(returns, key=returns.__getitem__)
-    if chosen != "carry":
-        set_learned_state(model, fresh)
-    if chosen == "memory":
-        name = believer.task
-        _inherit(
-            model, policy.for_task(name) if name else policy, memory.transitions(name or None), seed
-        )
-    if chosen != "reset" and isinstance(model, StreamSAC):
-        like = next((t for t in memory.tasks if t.name == believer.task), memory.tasks[-1])
-        model.inherited = max(like.normalise(returns[chosen]) or 0, _LEAST_TRUST)
-    start = {"step": owner.clock, "chosen": chosen, "returns": returns, "steps": steps}
-    record_event(owner, Start.parse(start))
+        if config.ewc:
+            _protect_last_task(model, memory, seed)
+    elif config.start in ("memory", "auto"):
+        with waiting("Starting the learner from the memory"):
+            _start_from_experience(model, config.start, carried, memory, make_env, seed)

@@ -1,0 +1,71 @@
+"""The commands that show how a memory is doing."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from blast_agent.cli.opening import opened
+from blast_agent.cli.options import EnvFactory, Folder, Json, PolicyId, parsed_settings
+from blast_agent.cli.output import err, show
+
+
+def status(folder: Folder, as_json: Json = False) -> None:
+    """Show the tasks, their last measured returns, pending work, problems, λ and sizes."""
+    from blast_agent.reporting.summary import summarise
+    from blast_agent.runtime.lock import writer_of
+    from blast_agent.store.folder import RunFolder
+
+    with RunFolder(folder).read() as catalog:
+        summary = summarise(catalog, writer_of(folder))
+    show(summary, as_json)
+
+
+def evaluate(
+    folder: Folder,
+    policy: PolicyId = None,
+    min_retention: Annotated[
+        float | None,
+        Option(min=0, max=1, help="Exit with 1 if the mean normalised return is lower or unknown."),
+    ] = None,
+    video: Annotated[Path | None, Option(metavar="DIR", help="Film each task into DIR.")] = None,
+    env_factory: EnvFactory = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Play the memory policy on every task, in episodes that had no part in choosing it."""
+    settings, videos = parsed_settings(flags), []
+    with opened(folder, env_factory) as memory:
+        summary = memory.evaluate(policy, **settings)
+        if video:
+            files = memory.record_videos(video, policy, settings.get("seed", 0))
+            videos = [str(file) for file in files]
+    show(summary | {"videos": videos}, as_json, *videos)
+    if min_retention is not None and (reason := _shortfall(summary, min_retention)):
+        err.print(f"--min-retention {min_retention:g} is not met: {reason}", soft_wrap=True)
+        raise typer.Exit(1)
+
+
+def _shortfall(summary: dict[str, Any], least: float) -> str | None:
+    policy = summary["memory_policy"]
+    if summary["pending"]:
+        return f"task {summary['pending'][0]['name']!r} is still pending"
+    for task in summary["tasks"]:
+        if task["name"] not in policy["returns"] or task["learned"] is None:
+            return f"task {task['name']!r} could not be measured"
+    if policy["retention"] is None:
+        return "no task was learned"
+    return f"retention is {policy['retention']:.3f}" if policy["retention"] < least else None
+
+
+def report(
+    folder: Folder,
+    out: Annotated[Path | None, Option(metavar="FILE", help="The page (DIR/report.html).")] = None,
+    comparison: Annotated[
+        Path | None, Option(metavar="DIR2", help="Also show these results of compare.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page of curves, λ and kept rows."""
+    with opened(folder) as memory:
+        print(memory.report(out, comparison))

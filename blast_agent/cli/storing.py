@@ -1,0 +1,101 @@
+"""The commands that put rows into a memory, and take them out."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from blast_agent.cli.opening import opened
+from blast_agent.cli.options import EnvFactory, Folder, Json, PolicyId, listed, parsed_settings
+from blast_agent.cli.output import show
+from blast_agent.errors import BlastError
+
+
+def add(
+    folder: Folder,
+    data: Annotated[
+        str | None,
+        Argument(help="HDF5, .npz, a Minari folder, minari:ID or a saved replay buffer."),
+    ] = None,
+    *,
+    name: Annotated[str, Option(help="The task's name. A known name extends that task.")],
+    env: Annotated[
+        str | None, Option(metavar="ID", help="The Gymnasium id to measure it on.")
+    ] = None,
+    gravity: Annotated[str | None, Option(help="A name, or m/s².")] = None,
+    mass: Annotated[float | None, Option(help="A scale.")] = None,
+    friction: Annotated[float | None, Option(help="A scale.")] = None,
+    agent: Annotated[
+        Path | None, Option(help="A saved SB3 model. Without one, CQL is fitted first.")
+    ] = None,
+    vec_normalize: Annotated[
+        Path | None, Option(help="The agent's VecNormalize statistics.")
+    ] = None,
+    rollout_steps: Annotated[
+        int, Option(help="Without DATA, rows for the agent to generate.")
+    ] = 50_000,
+    reference: Annotated[float | None, Option(help="The return that counts as 1.")] = None,
+    trust_pickle: Annotated[
+        bool, Option("--trust-pickle", help="Allow a .pkl, which can run code.")
+    ] = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Consolidate a dataset, or an agent's rollout, as a task. Creates DIR if need be."""
+    from blast_agent.envs.description import EnvDescription
+    from blast_agent.schema import given
+
+    physics = given({"gravity": gravity, "mass": mass, "friction": friction})
+    if physics and not env:
+        raise BlastError(f"--{next(iter(physics))} needs --env")
+    with opened(folder) as memory:
+        memory.add(
+            data,
+            name=name,
+            env=EnvDescription.parse({"id": env, **physics}) if env else None,
+            agent=agent,
+            vec_normalize=vec_normalize,
+            rollout_steps=rollout_steps,
+            reference=reference,
+            trust_pickle=trust_pickle,
+            **parsed_settings(flags),
+        )
+    show(memory.status(), as_json)
+
+
+def consolidate(
+    folder: Folder, env_factory: EnvFactory = None, as_json: Json = False, **flags: Any
+) -> None:
+    """Finish the tasks that are pending, with any of your own functions that they need."""
+    with opened(folder, env_factory) as memory:
+        memory.consolidate(**parsed_settings(flags))
+    show(memory.status(), as_json)
+
+
+def export(
+    folder: Folder,
+    out: Annotated[Path | None, Option(metavar="DIR2", help="Where to write (DIR/export).")] = None,
+    formats: Annotated[
+        str, Option("--format", metavar="LIST", help="Which to write.")
+    ] = "onnx,torch,hdf5",
+    policy: PolicyId = None,
+    task: Annotated[str | None, Option(help="For a policy trained with --context task.")] = None,
+    env_factory: EnvFactory = None,
+    as_json: Json = False,
+) -> None:
+    """Write the policy as ONNX and as a PyTorch program, and the global buffer as HDF5."""
+    from blast_agent.store.files import unlinked
+
+    out = out or unlinked(folder / "export")
+    with opened(folder, env_factory) as memory:
+        manifest = memory.export(out, listed(formats) or [], policy=policy, task=task)
+    files = [str(out / file) for file in (*manifest["files"].values(), "manifest.json")]
+    print(json.dumps(manifest, indent=2) if as_json else "\n".join(files))
+
+
+def compact(folder: Folder, as_json: Json = False) -> None:
+    """Keep only the selected rows. This cannot be undone, and ends tuning for these tasks."""
+    with opened(folder) as memory:
+        memory.compact()
+    show(memory.status(), as_json)

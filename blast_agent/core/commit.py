@@ -1,0 +1,197 @@
+"""Writing a job's result to the folder, unless what the job started from has changed."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+
+from blast_agent.core import loop
+from blast_agent.core.budget import enforce_budget
+from blast_agent.core.consolidation import Experience
+from blast_agent.core.promotion import Evaluated
+from blast_agent.core.training import TrainingJob
+from blast_agent.data.transitions import Array
+from blast_agent.errors import FolderBusyError, StaleError
+from blast_agent.sb3.agents import AgentFile, AgentSnapshot
+from blast_agent.sb3.stored_agents import stored
+from blast_agent.selection.weights import Weights
+from blast_agent.store.arrays import ArrayFiles
+from blast_agent.store.catalog import Catalog
+from blast_agent.store.folder import RunFolder
+from blast_agent.store.records import (
+    Archived,
+    Coverage,
+    InboxEntry,
+    Measurement,
+    PolicyRecord,
+    TaskRecord,
+    TrialRecord,
+    coverage_of,
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The task revisions and the λ that a job started from."""
+
+    revisions: Coverage
+    weights: Weights
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> Self:
+        return cls(coverage_of(catalog.tasks), catalog.weights)
+
+
+def commit(
+    folder: RunFolder,
+    change: Callable[[Catalog], T],
+    basis: Basis | None = None,
+    patience: float = 0,
+) -> T:
+    """Apply `change` in one transaction. Raises `StaleError` if `basis` no longer holds.
+
+    While readers are in the way, it tries again for `patience` seconds.
+    """
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            with folder.write() as catalog:
+                if basis is not None and basis != Basis.of(catalog):
+                    raise StaleError("the rows or λ changed while the job ran")
+                return change(catalog)
+        except FolderBusyError:
+            if time.monotonic() >= deadline:
+                raise
+
+
+@dataclass(frozen=True)
+class SavedRevision:
+    """A consolidated task whose files are written, but not yet named by the catalog."""
+
+    record: TaskRecord
+    kept: Array
+    scores: dict[str, Array]
+    new_rows: int
+    archived: Archived | None
+
+
+def consolidate_to_files(
+    experience: Experience, weights: Weights, files: ArrayFiles
+) -> SavedRevision:
+    """Run in a worker, which writes the pool itself so that no copy of it has to travel."""
+    done = loop.consolidate(experience, weights)
+    archived = None
+    if experience.settings.archive:
+        agent = done.local_policy
+        if isinstance(agent, AgentFile):
+            agent = agent.snapshot(experience.spaces)
+        description, agent_file = None, None
+        if isinstance(agent, AgentSnapshot):
+            description, weights_by_name = stored(agent)
+            agent_file = files.save(weights_by_name)
+        archived = Archived(
+            task=experience.task.name,
+            step=0,  # known at the commit
+            rows=files.save_rows(done.local_buffer),
+            agent=agent_file,
+            description=description,
+        )
+    pool = done.revision.pool
+    record = done.revision.record.updated(pool=files.save_rows(pool))
+    return SavedRevision(record, done.revision.kept, pool.scores, len(done.local_buffer), archived)
+
+
+def add_revision(
+    catalog: Catalog, experience: Experience, saved: SavedRevision, entry: InboxEntry | None
+) -> int:
+    """Add a task from `entry` of the inbox, or without one from `add`. Returns its step."""
+    settings, name = experience.settings, saved.record.name
+    step = entry.step if entry else catalog.steps + saved.new_rows
+    catalog.put_task(saved.record, saved.kept)
+    catalog.set("spaces", experience.spaces)
+    catalog.set("steps", max(step, catalog.steps))
+    if entry or catalog.get("settings") is None:
+        catalog.set("settings", entry.settings if entry else settings)
+    if saved.archived:
+        catalog.note(saved.archived.updated(step=step))
+    if settings.budget:
+        catalog.set("budget", settings.budget)
+    enforce_budget(catalog, settings.training)
+    if entry:
+        if entry.change:
+            catalog.note(entry.change)
+        if entry.stream and entry.stream.visits >= catalog.stream_position.visits:
+            catalog.set("stream_position", entry.stream.updated(task=name))
+        catalog.mark_consolidated(entry)
+    return step
+
+
+def _policy_point(policy: PolicyRecord, step: int) -> Measurement:
+    return Measurement(
+        source="memory_policy", step=step, current_task=policy.tasks[-1], returns=policy.returns
+    )
+
+
+def promote(
+    catalog: Catalog, job: TrainingJob, evaluated: Evaluated, weights: Weights | None
+) -> tuple[PolicyRecord, Measurement]:
+    """Add the policy together with its λ and its selection of rows, and a point of its curve."""
+    last, candidate = catalog.promoted, evaluated.candidate
+    record = PolicyRecord(
+        id=last.id + 1 if last else 1,
+        file=catalog.arrays.save(candidate.policy.arrays),
+        tasks=candidate.policy.tasks,
+        covers=coverage_of(job.records),
+        weights=weights or catalog.weights,
+        recipe=job.recipe,
+        seed=job.seed,
+        returns=evaluated.returns,
+        stand_ins=evaluated.stand_ins,
+    )
+    catalog.append(record)
+    if catalog.budget:
+        catalog.forget_old_policies()
+    catalog.set("weights", record.weights)
+    for task in job.records:
+        catalog.put_task(task, candidate.kept[task.name])
+
+    steps = [catalog.steps]
+    if live := catalog.latest_measurement("live_learner"):
+        steps.append(live.step)
+    if previous := catalog.latest_measurement("memory_policy"):
+        steps.append(previous.step + 1)  # a curve has one value at each step
+    point = _policy_point(record, max(steps))
+    catalog.append(point)
+    return record, point
+
+
+def add_trials(catalog: Catalog, trials: Sequence[TrialRecord], other_steps: int = 0) -> int:
+    """Add trials, and count their simulator steps. Returns how many trials there now are."""
+    for trial in trials:
+        catalog.append(trial)
+    steps = other_steps + sum(trial.steps for trial in trials)
+    catalog.set("tuning_steps", catalog.tuning_steps + steps)
+    return len(catalog.trials)
+
+
+def add_curve_point(catalog: Catalog, point: Measurement, visit: str) -> list[Measurement]:
+    """Add a point of the live learner, and repeat the memory policy's figures beside it."""
+    points = [point.of_task(catalog.recognised_as(visit) or point.current_task)]
+    policy, previous = catalog.current, catalog.latest_measurement("memory_policy")
+    if policy and (previous is None or previous.step < point.step):
+        points.append(_policy_point(policy, point.step))
+    for added in points:
+        catalog.append(added)
+    return points
+
+
+def compact(catalog: Catalog) -> None:
+    """Replace each pool with its kept rows."""
+    for task in catalog.tasks:
+        rows = catalog.kept_rows(task)
+        task = task.updated(pool=catalog.arrays.save_rows(rows), pool_rows=len(rows), frozen=True)
+        catalog.put_task(task, np.arange(len(rows)))

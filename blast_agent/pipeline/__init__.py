@@ -1,1 +1,0 @@
-"""Consolidation, retraining and tuning on one run folder."""

@@ -1,0 +1,94 @@
+"""The hyperparameters of offline training, which `Settings.training` derives from the settings."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from blast_agent.errors import BlastError
+from blast_agent.schema import Lowercase, Schema
+
+Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
+Algorithm = Annotated[Literal["cql", "bc", "plain-cql", "iql", "td3+bc", "dt"], Lowercase]
+Precision = Literal["auto", "bf16", "fp32"]
+
+CLONING_UPDATES_PER_TASK = 2500
+_SCREENING_SHARE = 0.4  # of the updates
+_UNANCHORED_CANDIDATES = 5  # as many as CQL's first result and its restarts
+
+
+class Recipe(Schema):
+    """Everything that decides how a policy is trained and measured. Stored with each policy."""
+
+    algo: Algorithm = "cql"
+    context: Context = "belief"
+    anchor: float = 10.0
+    cloning_updates: int | None = None
+    updates: int = 300
+    batch_size: int = 256
+    action_samples: int = 2
+    actor_learning_rate: float = 2e-5  # after cloning, larger steps only add noise
+    actor_hidden: tuple[int, ...] = (256, 256, 256)  # it has several local policies to hold
+    critic_hidden: tuple[int, ...] = (256, 256)
+    candidate_every: int | None = None  # updates between the policies that are tried
+    restarts: int = 4
+    episodes: int = 20
+    pruner: str = "tilted"
+    precision: Precision = "auto"
+    device: str = "cpu"
+
+    def cloning_for(self, tasks: int) -> int:
+        """The number of cloning updates for this many tasks."""
+        if self.cloning_updates is None:
+            return CLONING_UPDATES_PER_TASK * tasks
+        return self.cloning_updates
+
+    def require_actions(self, discrete: bool) -> None:
+        if discrete and self.algo in ("iql", "td3+bc"):
+            raise BlastError(f"algo {self.algo} needs continuous actions")
+
+    def screening(self, tasks: int) -> Self:
+        """A cheaper recipe that ranks selections of rows much as this one does."""
+        cloning = math.ceil(self.cloning_for(tasks) * _SCREENING_SHARE)
+        changes: dict[str, Any] = {"restarts": 0, "candidate_every": None}
+        if self.anchor and cloning:
+            changes |= {"algo": "bc", "cloning_updates": cloning}
+        else:
+            changes["updates"] = math.ceil(self.updates * _SCREENING_SHARE)
+        return self.model_copy(update=changes)
+
+
+PAPER = Recipe(
+    context="none",
+    anchor=0.0,
+    updates=40_000,
+    batch_size=512,
+    actor_learning_rate=1e-4,
+    action_samples=10,
+    candidate_every=2_000,
+    restarts=0,
+    actor_hidden=(256, 256),
+    episodes=100,
+    pruner="gradient",
+)
+_UNANCHORED = Recipe(updates=5000, actor_learning_rate=1e-3)
+_TRANSFORMER = Recipe(updates=3000, actor_learning_rate=1e-3, batch_size=64, actor_hidden=(64, 64))
+
+
+def recipe_for(name: str, choices: dict[str, Any]) -> Recipe:
+    """The preset for recipe `name` and the chosen `algo`, with the user's other `choices`."""
+    algo = choices.get("algo", "cql")
+    anchored = algo in ("cql", "bc")
+    if name == "paper":
+        preset = PAPER
+    elif anchored:
+        preset = Recipe()
+    else:
+        preset = _TRANSFORMER if algo == "dt" else _UNANCHORED
+    recipe = preset.updated(**choices)
+    if anchored:
+        return recipe
+    # The other learners have only the logged actions, so there is no cloning to anchor or restart.
+    interval = recipe.candidate_every or math.ceil(recipe.updates / _UNANCHORED_CANDIDATES)
+    recipe = recipe.updated(anchor=0.0, restarts=0, candidate_every=interval)
+    if algo == "dt" and recipe.context != "task":  # its window is its context
+        return recipe.updated(context="none")
+    return recipe

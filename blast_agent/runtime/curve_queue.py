@@ -1,0 +1,55 @@
+"""Snapshots of live learners: those that wait to be played, and each open visit's best."""
+
+from collections import deque
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+from blast_agent.core.curves import CurvePoint
+from blast_agent.core.local_policy import Snapshot, still_needed
+
+
+class CurveQueue:
+    def __init__(self) -> None:
+        self.points: deque[CurvePoint] = deque()  # oldest first
+        self._snapshots: dict[str, list[Snapshot]] = {}  # by visit
+
+    @property
+    def open_visits(self) -> Set[str]:
+        return self._snapshots.keys()
+
+    def open(self, visit: str, snapshots: Sequence[Snapshot]) -> None:
+        self._snapshots[visit] = list(snapshots)
+
+    def close(self, visit: str) -> None:
+        self._snapshots.pop(visit, None)
+
+    def snapshots(self, visit: str) -> list[Snapshot]:
+        """Those that may yet become the visit's local policy, oldest first."""
+        return list(self._snapshots[visit])
+
+    def add(self, point: CurvePoint) -> None:
+        self.points.append(point)
+        if not point.at_boundary and point.visit.settings.local_policy == "best":
+            self._snapshots[point.visit.id].append(point.snapshot)
+
+    def forget_unscored(self, visit: str) -> None:
+        """They have gone into the inbox, whose consolidation will try them."""
+        self._snapshots[visit] = [s for s in self._snapshots[visit] if s.score is not None]
+
+    def is_last_boundary(self, point: CurvePoint) -> bool:
+        boundaries = [waiting for waiting in self.points if waiting.at_boundary]
+        return bool(boundaries) and boundaries[-1] is point
+
+    def finish(self, point: CurvePoint, score: float | None, playable: bool = True) -> None:
+        """`score` is the return on the visit's own task, or None if it could not be measured."""
+        if point in self.points:
+            self.points.remove(point)
+        visit = point.visit
+        if visit.id not in self._snapshots or visit.settings.local_policy != "best":
+            return
+        others = [s for s in self._snapshots[visit.id] if s.step != point.snapshot.step]
+        if not playable:  # the scores so far would favour the early part of the visit
+            others = [s for s in others if s.score is None]
+        if score is not None:
+            others.append(replace(point.snapshot, score=score))
+        self._snapshots[visit.id] = still_needed(others)

@@ -1,0 +1,120 @@
+"""The folder's two kinds of lock. The system releases both when their process dies."""
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from blast_agent.errors import FolderBusyError, ReadOnlyError, StorageError
+from blast_agent.store.catalog import CATALOG
+from blast_agent.store.files import STAGING_PREFIX, unlinked
+
+_LOCK_FILE, _PID_FILE = "writer.lock", "writer.pid"
+# Looking at a lock takes it for an instant, so whoever wants to keep it has to wait that out.
+_PATIENCE = 0.2  # seconds
+
+
+def _is_held(path: Path) -> bool:
+    if not unlinked(path).exists():
+        return False
+    try:
+        with FileLock(path, blocking=False):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # a read-only folder
+        return False
+
+
+def _writer_id(folder: Path) -> str:
+    with suppress(OSError, ValueError):
+        return str(int(unlinked(folder / _PID_FILE).read_text()))
+    return "?"
+
+
+def writer_of(folder: Path) -> str | None:
+    """The id of the process that is writing to the folder, if one is."""
+    return _writer_id(folder) if _is_held(folder / _LOCK_FILE) else None
+
+
+class WriterLock:
+    """Held by the one process that may commit to the catalog."""
+
+    def __init__(self, folder: Path):
+        self._folder = folder
+        self._lock = FileLock(folder / _LOCK_FILE, timeout=_PATIENCE, thread_local=False)
+        self._made_folder = False
+
+    @property
+    def held(self) -> bool:
+        return self._lock.is_locked
+
+    def acquire(self) -> None:
+        folder = self._folder
+        try:
+            self._made_folder = not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            unlinked(folder / _LOCK_FILE)
+            unlinked(folder / _PID_FILE)
+            self._lock.acquire()
+        except Timeout:
+            holder = _writer_id(folder)
+            raise FolderBusyError(f"process {holder} is already writing to {folder}") from None
+        except OSError as error:
+            kind = StorageError if os.access(folder, os.W_OK, effective_ids=True) else ReadOnlyError
+            raise kind(f"cannot write to {folder}: {error.strerror}") from error
+        with suppress(OSError):  # only a courtesy, which a full disk may refuse
+            (folder / _PID_FILE).write_text(str(os.getpid()))
+
+    def release(self) -> None:
+        with suppress(OSError):
+            (self._folder / _PID_FILE).unlink(missing_ok=True)
+        self._lock.release()
+        if not (self._folder / CATALOG).exists():  # refused input leaves nothing behind
+            with suppress(OSError):
+                (self._folder / _LOCK_FILE).unlink(missing_ok=True)
+                if self._made_folder:
+                    self._folder.rmdir()
+
+
+class OwnerLock:
+    """Held by a process that will consolidate its own inbox entries, so that no other does.
+
+    Only the process that recorded a task is sure to have its environment and functions.
+    """
+
+    def __init__(self, inbox: Path):
+        self.owner = uuid.uuid4().hex
+        self._path = inbox / f"{self.owner}.lock"
+        self._lock = FileLock(self._path, timeout=10 * _PATIENCE, thread_local=False)
+
+    def acquire(self) -> None:
+        if self._lock.is_locked:
+            return
+        try:
+            unlinked(self._path.parent).mkdir(exist_ok=True)
+            self._lock.acquire()
+        except OSError as error:
+            raise StorageError(f"cannot write to {self._path.parent}: {error.strerror}") from error
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            with suppress(OSError):
+                self._path.unlink()
+            self._lock.release()
+
+
+def owner_is_alive(inbox: Path, owner: str) -> bool:
+    return _is_held(inbox / f"{owner}.lock")
+
+
+def sweep_inbox(inbox: Path) -> None:
+    """Delete the locks and half-written entries of processes that have died."""
+    for lock in unlinked(inbox).glob("*.lock"):
+        if not _is_held(lock):
+            for partial in inbox.glob(f"{STAGING_PREFIX}{lock.stem}*"):
+                shutil.rmtree(partial, ignore_errors=True)
+            lock.unlink(missing_ok=True)
