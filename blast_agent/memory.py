@@ -22,7 +22,7 @@ from blast_agent.policy import export
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import waiting
 from blast_agent.recipe import PAPER
-from blast_agent.reporting.summary import Summary, summarise, why_pending
+from blast_agent.reporting.summary import Summary, problems_in, summarise, why_pending
 from blast_agent.runtime.cluster import ray_workers
 from blast_agent.runtime.jobs import Jobs
 from blast_agent.runtime.lock import writer_of
@@ -73,11 +73,11 @@ class Memory:
     @property
     def problems(self) -> list[str]:
         """Every failure of background work on this folder, oldest first."""
-        failures = []
+        written = []
         if self._folder.exists():
             with self._folder.read() as catalog:
-                failures = catalog.failures
-        return list(dict.fromkeys(map(str, failures + self._scheduler.log.failures)))
+                written = problems_in(catalog)
+        return list(dict.fromkeys([*written, *map(str, self._scheduler.log.failures)]))
 
     @property
     def tasks(self) -> list[TaskRecord]:
@@ -227,7 +227,7 @@ class Memory:
             find_heuristics(heuristics) if heuristics else {},
             dict([find_pruner(pruner)]) if pruner else {},
         )
-        self._scheduler.retry_entries()
+        self._scheduler.backlog.retry()
         self._scheduler.finish_inbox(wait_for_others=True)
         self._require_consolidated()
         return self.tasks
@@ -411,8 +411,7 @@ class Memory:
     ) -> Summary:
         with self._folder.read() as catalog:
             summary = summarise(catalog, writer_of(self.path), policy, returns)
-        unwritten = [str(failure) for failure in self._scheduler.log.failures]
-        return summary | {"problems": list(dict.fromkeys(summary["problems"] + unwritten))}
+        return summary | {"problems": self.problems}
 
     def _require_tasks(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
         if not tasks:
@@ -421,7 +420,7 @@ class Memory:
 
     def _why_stuck(self, task: str | None = None) -> list[str]:
         """What keeps pending tasks, or the one called `task`, from being consolidated here."""
-        entries = [e for e in self._scheduler.stuck_entries() if task in (None, e.task.name)]
+        entries = [e for e in self._scheduler.backlog.stuck() if task in (None, e.task.name)]
         return [why_pending(entry, self._scheduler.log.failures) for entry in entries]
 
     def _require_consolidated(self, task: str | None = None) -> None:

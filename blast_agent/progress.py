@@ -64,7 +64,10 @@ class _Display:
     def end(self, wait: Wait) -> None:
         with self._changed:
             self._waits.remove(wait)
-            if self._bars and not self._waits:
+            if self._waits:
+                return
+            self._stages.clear()  # of work that failed; whatever goes on will report again
+            if self._bars:
                 self._bars.stop()
                 self._bars = None
                 self._bar_ids.clear()

@@ -153,6 +153,27 @@ def detection(folder):
     print(f"{extra * 1e3:.3f} ms a step, {extra * job('sac_rate', 'bf16'):.1%} of FastSAC's time")
 
 
+def boundary(folder):
+    saving = sorted(job("saving_seconds", 200_000, cores=CORES) for _ in range(3))
+    print(f"saving 200,000 rows: {saving[1]:.2f} s, from {saving[0]:.2f} to {saving[2]:.2f}")
+    for budget in (None, "5MB"):
+        each = job("boundary_seconds", 55, budget, cores=CORES)
+        early, late = median(each[2:7]), median(each[50:])
+        print(f"budget {budget}: {early:.2f} s after 2 to 6 tasks, {late:.2f} s after 50 to 54")
+    # The difference between two sizes leaves out what Python and torch take in any case.
+    small, large, row_bytes = 5000, 20_000, 2 * 84 * 84 * 4
+    extra = {
+        rows: job("image_peak_bytes", rows, True, cores=CORES)
+        - job("image_peak_bytes", rows, False, cores=CORES)
+        for rows in (small, large)
+    }
+    each_row = (extra[large] - extra[small]) / (large - small)
+    for rows, size in extra.items():
+        buffer = rows * row_bytes
+        print(f"{rows:,} images: {size / 1e6:.0f} MB more, {size / buffer:.2f}x the replay buffer")
+    print(f"each further row: {each_row / 1e3:.0f} kB, {each_row / row_bytes:.2f}x its own")
+
+
 def startup(folder):
     for arguments in (["--help"], ["status", folder()]):
         print(f"{arguments[0]}: {median(command(*arguments)[1] for _ in range(9)):.2f} s")
@@ -182,7 +203,19 @@ def scale(folder):
 
 SECTIONS = {
     f.__name__: f
-    for f in (cql, retrain, sac, scoring, evaluation, callback, detection, startup, scale, reach)
+    for f in (
+        cql,
+        retrain,
+        sac,
+        scoring,
+        evaluation,
+        callback,
+        detection,
+        boundary,
+        startup,
+        scale,
+        reach,
+    )
 }
 
 

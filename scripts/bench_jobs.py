@@ -6,11 +6,13 @@ import resource
 import shutil
 import sys
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from blast_agent.runtime.workers import ENVIRONMENT
+from blast_agent.runtime.worker import ENVIRONMENT
 
 # Peers get the same threads and allocator settings as the product's workers, unless "as shipped".
 if "as shipped" in sys.argv[2]:
@@ -21,13 +23,17 @@ if any(os.environ.get(key) != value for key, value in ENVIRONMENT.items()):
 import gymnasium as gym
 import h5py
 import numpy as np
-from stable_baselines3 import SAC
+import psutil
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from blast_agent import BlastCallback, EnvDescription, FastSAC, Memory
-from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.consolidation import Experience
 from blast_agent.core.evaluation import returns_of
+from blast_agent.core.local_policy import Snapshot
+from blast_agent.core.loop import consolidate
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.sb3.agents import AgentSnapshot
@@ -86,7 +92,7 @@ def cql_update(variant):
     recipe = Settings(recipe="paper", precision=variant, updates=101).training
     ticks = []
     training = ActorTraining({"earth": TrainingTask(to_transitions(data, spaces))}, spaces, recipe)
-    list(training.checkpoints(lambda *_: ticks.append(time.perf_counter())))
+    list(training.candidates(lambda *_: ticks.append(time.perf_counter())))
     return (ticks[-1] - ticks[0]) / 100
 
 
@@ -146,10 +152,9 @@ def consolidation(folder, count):
     noise = rng.normal(0, 0.05, rows.observations.shape) * rows.observations.std(0)
     rows = replace(rows, observations=np.float32(rows.observations + noise), scores={})
     model = SAC("MlpPolicy", EARTH.make(), buffer_size=1)
-    job = Experience(
-        Task(name="earth"), Spaces.of(model), *resolve({}), rows, AgentSnapshot.of(model), None
-    )
-    elapsed = seconds(lambda: consolidate(job, Weights(), None))
+    snapshots = [Snapshot(0, AgentSnapshot.of(model))]
+    job = Experience(Task(name="earth"), Spaces.of(model), *resolve({}), rows, snapshots)
+    elapsed = seconds(lambda: consolidate(job, Weights()))
     return {"seconds": elapsed, "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3}
 
 
@@ -211,6 +216,75 @@ def learning_seconds(folder, watched):
 
                 total += seconds(learn)
         return total
+
+
+def _explorer(env, rows):
+    """A learner that only takes random steps."""
+    return SAC("MlpPolicy", env, buffer_size=rows, learning_starts=10**9, seed=0)
+
+
+def saving_seconds(rows):
+    """How long `learn()` takes to return after its last step, with the rows and policy on disk."""
+    times = []
+
+    def note_the_time(*_):
+        times.append(time.perf_counter())
+        return True
+
+    with tempfile.TemporaryDirectory() as scratch, Memory(scratch):
+        callback = BlastCallback(scratch, eval_env=EARTH, retrain="never")
+        _explorer(EARTH.make(), rows).learn(rows, [callback, ConvertCallback(note_the_time)])
+        return time.perf_counter() - times[-1]
+
+
+def boundary_seconds(tasks, budget):
+    """For each task of 2,000 Hopper steps: from the end of `learn()` until it is consolidated."""
+    durations = []
+    with tempfile.TemporaryDirectory() as scratch, Memory(scratch) as memory:
+        for number in range(tasks):
+            env = EARTH.updated(gravity=5 + number / 5)
+            options = {"eval_env": env, "retrain": "never", "budget": budget}
+            callback = BlastCallback(scratch, str(number), **options)
+            _explorer(env.make(), 2000).learn(2000, callback)
+            durations.append(seconds(lambda: memory.tasks))
+            memory.wait()  # for the curves, which are not part of it
+    return durations
+
+
+class Camera(gym.Env):
+    """Random frames of 84 × 84 × 4 bytes, in episodes of 200 steps."""
+
+    observation_space = gym.spaces.Box(0, 255, (84, 84, 4), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.steps += 1
+        frame = np.frombuffer(self.np_random.bytes(84 * 84 * 4), np.uint8).reshape(84, 84, 4)
+        return frame, float(action), False, self.steps > 200, {}
+
+
+def image_peak_bytes(rows, watched):
+    """The most memory that a learner and its workers hold at once, up to the end of a boundary."""
+    peak, me, done = 0, psutil.Process(), threading.Event()
+
+    def watch():
+        nonlocal peak
+        while not done.wait(0.02):
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in [me, *me.children(True)]))
+
+    threading.Thread(target=watch).start()
+    with tempfile.TemporaryDirectory() as scratch, Memory(scratch):
+        model = DQN("CnnPolicy", Camera(), buffer_size=rows, learning_starts=10**9, seed=0)
+        options = {"eval_env": Camera, "retrain": "never", "eval_every": rows}
+        model.learn(rows, BlastCallback(scratch, **options) if watched else None)
+    done.set()
+    return peak
 
 
 def api_seconds(scratch, tasks, count):

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +19,17 @@ import psutil
 from stable_baselines3 import SAC
 
 from blast_agent import BlastCallback, EnvDescription, Memory
-from blast_agent.core.evaluation import returns_of
+from blast_agent.core.evaluation import play_tasks, returns_of
+from blast_agent.core.local_policy import CURVE_EPISODES
 from blast_agent.core.retention import normalised
-from blast_agent.core.training import play, train
+from blast_agent.core.training import TrainingJob, train
 from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import Detector
-from blast_agent.pipeline.owner import owner_of
-from blast_agent.pipeline.retraining import read_problem
-from blast_agent.pipeline.visit import CURVE_EPISODES
+from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.seeds import derive
 from blast_agent.settings import Settings
+from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Archived
 from blast_agent.stream.definition import Learner, Stream, StreamTask
 from blast_agent.stream.learners import learner_for
@@ -59,7 +61,7 @@ def detection(folder):
 
 def alarms(folder):
     """The detector on each visit's archived steps, in none of which anything changed."""
-    with owner_of(folder).folder.read() as catalog:
+    with RunFolder(folder).read() as catalog:
         for entry in catalog.events(Archived):
             rows, detector, raised = (
                 catalog.archived_rows(entry),
@@ -85,8 +87,8 @@ def from_scratch(description, config, steps, seed):
 
 def transfer(folder):
     """Continual World's forward transfer, against a learner from scratch on as many steps."""
-    owner, status = owner_of(folder), Memory(folder).status()
-    with owner.folder.read() as catalog:
+    workers, status = scheduler_of(folder).jobs().workers, Memory(folder).status()
+    with RunFolder(folder).read() as catalog:
         points = [point for point in catalog.measurements if point.source == "live_learner"]
         tasks = {task.name: task for task in catalog.tasks}
     schedule, config, seen = schedule_of(status), Learner.parse(status["stream"]["learner"]), set()
@@ -98,7 +100,7 @@ def transfer(folder):
         if index and visit.name not in seen:
             steps = [step for step in steps if step <= TRANSFER_STEPS]
             returns = returns[: len(steps)]
-            fresh = owner.trainers().run(from_scratch, visit.description, config, steps, index)
+            fresh = workers.run(partial(from_scratch, visit.description, config, steps, index))
             ours, theirs = (
                 np.mean([*map(tasks[visit.name].normalise, r)]) for r in (returns, fresh)
             )
@@ -110,29 +112,24 @@ def transfer(folder):
     print(*status["starts"], sep="\n")
 
 
-def retrained(problem):
-    policy = train(problem, None, shown=False).policy
-    returns = {
-        name: play(policy, name, make_env, 20, problem.seed)
-        for name, make_env in problem.environments.items()
-    }
-    unseen = [
-        play(policy, "", EnvDescription(id="Hopper-v5", gravity=g).make, 10, problem.seed).mean
-        for g in UNSEEN_GRAVITIES * (policy.context != "task")
-    ]
-    return list(normalised(returns, problem.records).values()), unseen
+def retrained(job):
+    policy = train(job, None).policy
+    returns, unseen = play_tasks(policy, job.environments, 20, job.seed), []
+    if policy.context != "task":
+        for gravity in UNSEEN_GRAVITIES:
+            make_env = EnvDescription(id="Hopper-v5", gravity=gravity).make
+            unseen.append(returns_of(policy, make_env, 10, derive(job.seed, "")).mean)
+    return list(normalised(returns, job.records).values()), unseen
 
 
 def context(folder):
-    owner = owner_of(folder)
-    owner.rebuild_environments()
+    jobs = scheduler_of(folder).jobs()
     for name in ("belief", "history", "none", "task"):
-        with owner.folder.read() as catalog:
-            problem = read_problem(
-                owner, catalog, catalog.settings.updated(context=name, restarts=0)
-            )
-        jobs = [owner.trainers().submit(retrained, replace(problem, seed=s)) for s in (11, 12)]
-        scores, unseen = map(np.array, zip(*(job.result() for job in jobs), strict=True))
+        with RunFolder(folder).read() as catalog:
+            settings = catalog.settings.updated(context=name, restarts=0)
+            job = TrainingJob.read(catalog, settings, jobs.environments(settings), pruners={})
+        calls = [partial(retrained, replace(job, seed=seed)) for seed in (11, 12)]
+        scores, unseen = map(np.array, zip(*jobs.workers.run_all(calls), strict=True))
         print(f"{name}: by seed {scores.mean(1).round(2)}, by task {scores.mean(0).round(2)}")
         print(f"  raw returns at gravities {UNSEEN_GRAVITIES}: {unseen.mean(0).round()}")
 
@@ -158,7 +155,7 @@ def changes(_):
         print(name)
         stream |= {"boundaries": "detect", "memory": {"retrain": "never", "episodes": 5}}
         with tempfile.TemporaryDirectory() as scratch:
-            detection(run_stream(Stream.parse(stream), Path(scratch), lambda *_: None).path)
+            detection(run_stream(Stream.parse(stream), Path(scratch)).path)
 
 
 def growth(_):
@@ -170,7 +167,7 @@ def growth(_):
             model = SAC("MlpPolicy", env.make(), buffer_size=2000, learning_starts=2000, seed=count)
             model.learn(2000, BlastCallback(scratch, str(count), eval_env=env, **options))
             start = time.perf_counter()
-            memory.wait()
+            memory.consolidate()
             saved = time.perf_counter()
             if count in (5, 10, 25, 50):
                 memory.policy()

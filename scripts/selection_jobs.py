@@ -8,13 +8,17 @@ import numpy as np
 import safetensors.numpy
 
 from blast_agent import EnvDescription
-from blast_agent.core.consolidation import Experience, consolidate
+from blast_agent.core.consolidation import Experience
+from blast_agent.core.evaluation import play_tasks
+from blast_agent.core.local_policy import Snapshot
+from blast_agent.core.loop import consolidate
 from blast_agent.core.retention import normalised
-from blast_agent.core.training import TaskRows, TrainingJob, play, train
+from blast_agent.core.training import TaskRows, TrainingJob, train
 from blast_agent.core.tuning import SCREENING_EPISODES
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.datasets import read_dataset
 from blast_agent.data.transitions import flat_columns
+from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.sb3.agents import AgentFile
 from blast_agent.sb3.rollouts import roll_out
@@ -22,7 +26,7 @@ from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import HEURISTIC_NAMES
-from blast_agent.store.records import Task, TaskRecord
+from blast_agent.store.records import Task
 
 MEDIUM_ROWS = 100_000
 
@@ -75,9 +79,9 @@ class Data:
             return self.folder / f"{name}.hdf5"
         path, env = self.scratch / f"medium-{name}.npz", EnvSnapshot.of(self.description(name).make)
         if not path.exists():
-            agent = AgentFile.at(self.agent(name))(env.spaces(), "cpu")
+            agent = AgentFile.at(self.agent(name))(env.inspect()[0], "cpu")
             with global_seed(0):
-                columns = roll_out(agent, env, MEDIUM_ROWS, 0).columns()
+                columns = roll_out(agent, env, MEDIUM_ROWS, 0).in_memory().columns()
             np.savez(path, **flat_columns(columns))
         return path
 
@@ -86,11 +90,12 @@ class Data:
 def _experience(data, name):
     env = EnvSnapshot.of(data.description(name).make)
     columns = read_dataset(data.file(name), False).columns
-    return to_transitions(columns, env.spaces(), env.time_limit), env
+    spaces, time_limit = env.inspect()
+    return to_transitions(columns, spaces, time_limit), TaskEnv(name, env, spaces, 60)
 
 
 @lru_cache(1)
-def _problem(data, seed, options):
+def _training_job(data, seed, options):
     """Each seed draws its own pools and plays its own reference episodes."""
     options = dict(options)
     heuristics = [*HEURISTIC_NAMES, *CANDIDATES * options.pop("candidates", False)]
@@ -98,33 +103,28 @@ def _problem(data, seed, options):
     tasks, environments = [], {}
     for name in data.tasks:
         rows, environments[name] = _experience(data, name)
-        spaces, agent = environments[name].spaces(), AgentFile.at(data.agent(name))
-        job = Experience(
-            Task(name=name), spaces, settings, methods, rows, agent, environments[name]
-        )
-        done = consolidate(job, Weights(), None)
-        record = TaskRecord(**done.record, pool="0" * 64)
-        tasks.append(TaskRows(record, done.pool, done.kept, methods.pruner))
+        env, snapshots = environments[name], [Snapshot(0, AgentFile.at(data.agent(name)))]
+        spaces = env.spaces
+        experience = Experience(Task(name=name), spaces, settings, methods, rows, snapshots, env)
+        revision = consolidate(experience, Weights()).revision
+        tasks.append(TaskRows(revision.record, revision.pool, revision.kept, methods.pruner))
     return TrainingJob(spaces, tasks, environments, settings.training, seed)
 
 
 def outcome(data, seed, options, weights, screening):
     """Normalised returns on episodes that chose nothing, and the bytes of a compacted task."""
-    problem = _problem(data, seed, tuple(options.items()))
+    job = _training_job(data, seed, tuple(options.items()))
     if screening:
-        problem = replace(problem, recipe=problem.recipe.screening(len(data.tasks)))
-    candidate = train(problem, weights, shown=False)
-    episodes = SCREENING_EPISODES if screening else problem.recipe.episodes
-    returns = {
-        name: play(candidate.policy, name, make_env, episodes, derive(seed, "report"))
-        for name, make_env in problem.environments.items()
-    }
-    kept = [task.pool[candidate.kept[task.record.name]] for task in problem.tasks]
+        job = replace(job, recipe=job.recipe.screening(len(data.tasks)))
+    candidate = train(job, weights)
+    episodes = SCREENING_EPISODES if screening else job.recipe.episodes
+    returns = play_tasks(candidate.policy, job.environments, episodes, derive(seed, "report"))
+    kept = [task.pool[candidate.kept[task.record.name]] for task in job.tasks]
     size = np.mean([len(safetensors.numpy.save(flat_columns(rows.columns()))) for rows in kept])
     return {
-        "retention": np.mean([*normalised(returns, problem.records).values()]),
+        "retention": np.mean([*normalised(returns, job.records).values()]),
         "returns": [round(played.mean) for played in returns.values()],
-        "references": [round(record.reference) for record in problem.records],
+        "references": [round(record.reference) for record in job.records],
         "bytes": size,
     }
 

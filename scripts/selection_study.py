@@ -11,6 +11,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,7 @@ from scipy import stats
 from selection_jobs import CANDIDATES, Data, outcomes
 
 from blast_agent import Memory
-from blast_agent.pipeline.owner import default_workers
-from blast_agent.runtime.workers import Workers
+from blast_agent.runtime.executors import ProcessExecutor, default_workers
 from blast_agent.seeds import generator
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import HEURISTIC_NAMES, Recipe
@@ -42,7 +42,8 @@ class Study:
         self.options, self.out = options, options.out
         self.out.mkdir(parents=True, exist_ok=True)
         self.data = Data(options.data.resolve(), options.env, options.kind, self.out.resolve())
-        self.workers = Workers(default_workers(), 0, lambda *_: None, lambda: None)
+        self.executor = ProcessExecutor()
+        self.workers = self.executor.workers(default_workers())
         self.log = self.out / f"{options.kind}.jsonl"
         self.log.touch()
         self.known = dict(map(json.loads, self.log.read_text().splitlines()))
@@ -56,9 +57,8 @@ class Study:
         def one(seed):
             keys = [repr((seed, options, weights, screening)) for weights in selections]
             new = {k: w for k, w in zip(keys, selections, strict=True) if k not in self.known}
-            done = new and self.workers.run(
-                outcomes, self.data, seed, options, list(new.values()), screening
-            )
+            call = partial(outcomes, self.data, seed, options, list(new.values()), screening)
+            done = self.workers.run(call) if new else []
             for key, result in zip(new, done, strict=True):
                 self.known[key] = result
                 with self.log.open("a") as file:
@@ -156,15 +156,15 @@ def searches(study, trials=24, repeats=4):
 
     winners, means = [], []
     for seed in range(repeats):
-        evidence = search.TrialHistory(NAMES, [])
-        while len(evidence.current) < trials:
-            proposals = search.propose(evidence, UNIFORM, 2, seed)
-            evidence = replace(evidence, current=evidence.current + tried(proposals, seed))
-        shared = evidence.current[: len(search.opening(NAMES, UNIFORM))]
+        history = search.TrialHistory(NAMES, [])
+        while len(history.current) < trials:
+            proposals = search.propose(history, UNIFORM, 2, seed)
+            history = replace(history, current=history.current + tried(proposals, seed))
+        shared = history.current[: len(search.opening(NAMES, UNIFORM))]
         draws = search.prior_points(trials - len(shared), len(NAMES), generator(seed, "random"))
         at_random = shared + tried([search.to_weights(point, NAMES) for point in draws], seed)
-        winners += [search.ranked(evidence)[0], min(at_random, key=lambda t: t.loss).weights]
-        means.append([1 - np.mean([t.loss for t in run]) for run in (evidence.current, at_random)])
+        winners += [search.ranked(history)[0], min(at_random, key=lambda t: t.loss).weights]
+        means.append([1 - np.mean([t.loss for t in run]) for run in (history.current, at_random)])
     results, _ = study.measure(winners, study.seeds, True, keep=study.options.keep)
     for label, table in [
         ("all trials", np.array(means)),
@@ -201,7 +201,7 @@ def main():
     for name, section in [(name, SECTIONS[name]) for name in options.sections or SECTIONS]:
         print(f"\n== {name}")
         section(study)
-    study.workers.close()
+    study.executor.stop()
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import re
 import resource
 import select
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -62,6 +64,51 @@ class Slider(gym.Env):
 
 def make_slider(params=None):
     return gym.wrappers.TimeLimit(Slider(**params or {}), 20)
+
+
+class Faulty(gym.Wrapper):
+    """A slider whose every step goes wrong in the given way."""
+
+    def __init__(self, fault):
+        super().__init__(make_slider())
+        self.fault = fault
+
+    def step(self, action):
+        if self.fault == "raise":
+            raise RuntimeError("the rig is unplugged")
+        if self.fault == "crash":
+            os._exit(7)
+        if self.fault == "hang":
+            threading.Event().wait(DEADLINE)
+        observation, _, *rest = self.env.step(action)
+        return observation, float("nan"), *rest
+
+
+def steered(env=None, gain=-2.0, **options):
+    """A TD3 that never learns, and pushes the slider by tanh(gain × its distance from 5)."""
+    from stable_baselines3 import TD3
+
+    options = {"policy_kwargs": {"net_arch": {"pi": [], "qf": [8]}}, "buffer_size": 9999} | options
+    model = TD3("MlpPolicy", env or make_slider(), learning_starts=0, gradient_steps=0, **options)
+    model.set_random_seed(0)
+    return steer(model, gain)
+
+
+def steer(model, gain):
+    layer = model.actor.mu[0]
+    layer.weight.data[:], layer.weight.data[:, 0], layer.bias.data[:] = 0, gain, -5 * gain
+    return model
+
+
+def at_steps(model, changes):
+    """A callback that calls `changes[step]()` at each of those steps."""
+    from stable_baselines3.common.callbacks import ConvertCallback
+
+    def change(*_):
+        changes.get(model.num_timesteps, lambda: None)()
+        return True
+
+    return ConvertCallback(change)
 
 
 class Witness(gym.Wrapper):

@@ -7,6 +7,8 @@ import pytest
 from support import DEADLINE, ROOT, cli, cli_json, expert_data, logged, python
 
 from blast_agent import Memory
+from blast_agent.settings import Settings
+from blast_agent.stream.definition import Stream
 
 PENDULUM = """
 env = "Pendulum-v1"
@@ -188,6 +190,26 @@ def test_add_retrain_tune_and_export_with_code_from_files(memory, tmp_path):
     assert json.loads((memory.path / "export/manifest.json").read_text()) == {
         "files": {"hdf5": "buffer.hdf5"}
     }
+
+
+@pytest.mark.parametrize("command", ["run", "add", "retrain", "tune"])
+def test_each_setting_is_a_flag_with_its_own_description(command, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 300)
+    shown = cli(command, "--help").stdout
+    for name in Settings.model_fields if command == "run" else ["episode_seconds", "algo"]:
+        field = (Stream if name == "seed" else Settings).model_fields[name]
+        (line,) = [line for line in shown.splitlines() if f" --{name.replace('_', '-')} " in line]
+        assert field.description in line
+
+
+def test_tensorboards_own_reader_finds_the_scalars(trained_folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(trained_folder / "tensorboard/consolidation")).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("buffer/rows_kept")] == [
+        (2000, 400),
+        (4000, 800),
+    ]
 
 
 @pytest.mark.parametrize("command", ["--help", "status"])

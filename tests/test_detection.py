@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import SAC
-from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from support import (
     DEADLINE,
     TINY,
     Witness,
+    another_process,
     assert_witnessed,
+    at_steps,
     cli_json,
     expert_data,
     make_slider,
@@ -40,14 +41,6 @@ def explorer(env):
     """It only explores, which keeps these tests quick."""
     options = {"buffer_size": 30_000, "learning_starts": 10**9, "policy_kwargs": {"net_arch": [8]}}
     return SAC("MlpPolicy", env, seed=0, **options)
-
-
-def at_steps(model, changes):
-    def change(*_):
-        changes.get(model.num_timesteps, lambda: None)()
-        return True
-
-    return ConvertCallback(change)
 
 
 def test_changes_split_the_buffer_and_a_returning_task_is_merged(tmp_path):
@@ -79,6 +72,20 @@ def test_changes_split_the_buffer_and_a_returning_task_is_merged(tmp_path):
     assert list(status["live_learner"]["returns"]) == [first.name, second.name]
     log = [step for steps in env.get_attr("log") for step in steps]
     assert_witnessed(blast.memory.transitions()[::50], log)
+
+
+def test_a_visit_that_is_saved_in_pieces_is_recognised_whole_and_by_a_later_process(tmp_path):
+    options = DETECT | {"heuristics": "coverage"}
+    explorer(make_slider()).learn(4500, BlastCallback(tmp_path, "first", **options))
+    Memory(tmp_path).close()
+    with another_process():
+        blast = BlastCallback(tmp_path, "again", checkpoint_every=1000, **options)
+        model = explorer(make_slider())
+        model.set_random_seed(1)
+        model.learn(4500, [blast, at_steps(model, {2200: lambda: blast.memory.tasks})])
+    pending = cli_json("status", tmp_path)["pending"]
+    assert [entry["rows"] for entry in pending] == [1000] * 4 + [500]
+    assert [(t.name, t.rows_seen) for t in Memory(tmp_path).tasks] == [("first-0", 9000)]
 
 
 def test_a_new_reward_is_noticed_and_the_policy_from_before_it_is_kept(tmp_path):

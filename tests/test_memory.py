@@ -129,7 +129,7 @@ def test_the_rule_of_promotion_and_the_papers_measures(memory):
     assert (unlearned.learned, unlearned.normalise(12)) == (False, None)
 
 
-def test_the_paper_recipe_reselects_and_picks_among_checkpoints(memory):
+def test_the_paper_recipe_reselects_the_rows(memory):
     before = memory.transitions()
     outcome = memory.retrain(recipe="paper", updates=3, episodes=2, force=True)
     assert outcome.policy.context == "none"

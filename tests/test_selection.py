@@ -198,7 +198,7 @@ def test_the_paper_recipe_is_the_papers():
     assert methods.pruner is pruners.gradient
     assert (settings.heuristics, settings.probes_for(10)) == (PAPER_HEURISTICS, 0)
     assert (recipe.anchor, recipe.batch_size, recipe.updates) == (0, 512, 40_000)
-    assert (recipe.checkpoint_every, recipe.episodes) == (2_000, 100)
+    assert (recipe.candidate_every, recipe.episodes) == (2_000, 100)
 
 
 @given(st.integers(1, 300), st.sampled_from(list(pruners.PRUNERS)), st.integers(0, 99))

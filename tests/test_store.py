@@ -206,6 +206,7 @@ def test_code_that_a_folder_names_is_never_run(memory, tmp_path):
 
 @pytest.mark.parametrize("name", ["arrays", "catalog.sqlite", "writer.pid"])
 def test_links_out_of_the_folder_are_not_followed(memory, tmp_path, name):
+    (memory.path / "writer.pid").write_text("1")
     (memory.path / name).rename(tmp_path / name)
     (memory.path / name).symlink_to(tmp_path / name)
     with pytest.raises(BlastError, match="is a link"):

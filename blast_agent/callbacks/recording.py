@@ -193,7 +193,8 @@ class Recording:
         self, opened: OpenVisit, last: Snapshot, ends_visit: bool, change: Boundary | None = None
     ) -> None:
         recorder, steps = opened.recorder, opened.steps - opened.saved_steps
-        opened.recorder, opened.saved_steps = recorder.successor(), opened.steps
+        if not ends_visit:
+            opened.recorder, opened.saved_steps = recorder.successor(), opened.steps
         rows, name = recorder.transitions(), opened.visit.task.name
         if recorder.not_finite:
             message = f"left out {recorder.not_finite} rows of {name!r}: NaN or infinite"

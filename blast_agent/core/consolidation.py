@@ -229,13 +229,14 @@ def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision)
 def _visited_states(labelled: Labelled, rng: np.random.Generator) -> Observations:
     """States that the local policy reaches, from its own episodes or else the pool's best."""
     if labelled.state_log:
-        states, steps = labelled.state_log.states()
+        states, steps, counts = labelled.state_log.states()
         positions = np.arange(len(steps))
     else:
         positions = np.flatnonzero(best_episodes(labelled.pool)[0])
         states, steps = labelled.pool.observations, labelled.pool.steps[positions]
+        counts = np.ones(len(positions))
     # Early steps are drawn more often: every episode passes there, and a slip costs all of it.
-    weights = 1 / (steps + _OPENING_STEPS)
+    weights = counts / (steps + _OPENING_STEPS)
     drawn = rng.choice(positions, VISITED_STATES, p=weights / weights.sum())
     visited: Observations = rows_of(states, drawn)
     return visited

@@ -16,6 +16,8 @@ from blast_agent.settings import Settings
 
 CURVE_EPISODES = 5
 _SHORTLIST = 3
+# After this many, each step keeps one episode's image, or they would outweigh the local buffer.
+_IMAGES_KEPT_IN_FULL = 1000
 
 
 @dataclass(frozen=True)
@@ -85,16 +87,19 @@ class StateLog:
         self._agent = agent
         self._batches: list[Observations] = []
         self._steps: list[int] = []
+        self._counts: list[int] = []
 
     def predict(self, observation: Observations, state: Any) -> tuple[Array, tuple[()]]:
         step = 0 if state is None else self._steps[-1] + 1
-        kept = observation
-        if self._agent.spaces.has_images:  # every episode's frames would outweigh the buffer
-            kept = rows_of(observation, [step % length(observation)])
+        kept, episodes = observation, length(observation)
+        if self._agent.spaces.has_images and len(self._steps) >= _IMAGES_KEPT_IN_FULL:
+            kept = rows_of(observation, [step % episodes])
         self._batches.append(kept)
         self._steps += [step] * length(kept)
+        self._counts += [episodes // length(kept)] * length(kept)
         return self._agent.act(observation), ()
 
-    def states(self) -> tuple[Observations, Array]:
-        """The states, and the step of each within its episode."""
-        return each(lambda *parts: np.concatenate(parts), *self._batches), np.array(self._steps)
+    def states(self) -> tuple[Observations, Array, Array]:
+        """The states, each one's step in its episode, and how many states each represents."""
+        states = each(lambda *parts: np.concatenate(parts), *self._batches)
+        return states, np.array(self._steps), np.array(self._counts)

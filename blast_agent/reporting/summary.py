@@ -71,7 +71,7 @@ def _pending(catalog: Catalog) -> list[Summary]:
     ]
 
 
-def _problems(catalog: Catalog) -> list[str]:
+def problems_in(catalog: Catalog) -> list[str]:
     _, damaged = catalog.inbox.read()
     unreadable = [f"inbox/{path.name} is damaged, and its rows cannot be read" for path in damaged]
     return [*map(str, catalog.failures), *unreadable]
@@ -129,7 +129,7 @@ def summarise(
         "steps": catalog.steps,
         "writer": writer,
         "pending": pending,
-        "problems": _problems(catalog),
+        "problems": problems_in(catalog),
         "tasks": [
             task.model_dump(mode="json", exclude={"probe_spread"})
             | {"reference": task.reference, "learned": task.learned}

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 _DEFAULT_WORKER_LIMIT = 4
 _POLL_SECONDS = 0.1
-_BACKGROUND_NICENESS = 10
+# Enough to leave a learner its core, but not to starve a job that someone is waiting for.
+_BACKGROUND_NICENESS = 5
 
 
 def default_workers() -> int:

@@ -3,6 +3,7 @@
 import logging
 
 from blast_agent.errors import BlastError
+from blast_agent.runtime.writer import Writer
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Failure
 
@@ -30,9 +31,14 @@ class FailureLog:
             self._said.add(message)
             log.warning("blast-agent: %s", message)
 
+    def write(self, writer: Writer) -> None:
+        failures = list(self.unwritten)
 
-def write_failures(catalog: Catalog, failures: list[Failure]) -> None:
-    known = catalog.failures
-    for failure in failures:
-        if failure not in known:
-            catalog.append(failure)
+        def append_new_ones(catalog: Catalog) -> None:
+            known = catalog.failures
+            for failure in failures:
+                if failure not in known:
+                    catalog.append(failure)
+
+        writer.commit(append_new_ones)
+        del self.unwritten[: len(failures)]

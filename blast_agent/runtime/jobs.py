@@ -227,6 +227,13 @@ class Jobs:
             job = self._training_job(catalog, settings)
             return Basis.of(catalog), Search.begin(catalog, job, trials, in_all)
 
+    def still_applies(self, basis: Basis, search: Search, settings: Settings) -> bool:
+        """Whether a search's tasks, λ and environments are still the folder's."""
+        with self.writer.folder.read() as catalog:
+            same_rows = basis == Basis.of(catalog) and catalog.tasks == search.job.records
+            playable = self._environments(catalog, settings)
+        return same_rows and playable.keys() == search.job.environments.keys()
+
     def search_round(self, basis: Basis, search: Search, seconds_left: float = math.inf) -> Search:
         after = tuning.next_round(search, self.workers, seconds_left)
         if new_trials := after.trials[len(search.trials) :]:

@@ -68,7 +68,7 @@ def _finish(scheduler: Scheduler) -> bool:
     in_a_hurry = scheduler.interrupted or cut_off or isinstance(uncaught, KeyboardInterrupt)
     scheduler.finish_improvement(timeout=0)
     try:
-        once_there_is_room(scheduler.write_unsaved, 0 if in_a_hurry else _SECONDS_FOR_ROOM_AT_EXIT)
+        once_there_is_room(scheduler.backlog.write, 0 if in_a_hurry else _SECONDS_FOR_ROOM_AT_EXIT)
     except StorageError as error:
         log.error("blast-agent: rows that were never saved are lost: %s", error)
         return False

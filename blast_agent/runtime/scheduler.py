@@ -7,15 +7,14 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from blast_agent.core.commit import Basis
 from blast_agent.core.curves import CurvePoint, Visit
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.tasks import PlannedTask
-from blast_agent.core.tuning import Search
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import (
@@ -33,17 +32,19 @@ from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.runtime.agenda import (
     EXCLUSIVE_JOBS,
     IMPROVING_JOBS,
+    INBOX_JOBS,
     Job,
     ReadyEntry,
     State,
     next_job,
 )
+from blast_agent.runtime.backlog import Backlog
 from blast_agent.runtime.curve_queue import CurveQueue
 from blast_agent.runtime.executors import Executor, default_workers
-from blast_agent.runtime.failures import FailureLog, write_failures
+from blast_agent.runtime.failures import FailureLog
+from blast_agent.runtime.improvement import Improvement
 from blast_agent.runtime.jobs import Jobs
-from blast_agent.runtime.lock import owner_is_alive
-from blast_agent.runtime.saving import Attachment, Recorded, Saver
+from blast_agent.runtime.saving import Recorded
 from blast_agent.runtime.supplies import Supplies
 from blast_agent.runtime.writer import Writer
 from blast_agent.settings import Settings
@@ -69,17 +70,6 @@ class Recording(Protocol):
     def finish(self) -> None: ...
 
 
-@dataclass
-class _Improvement:
-    """The retraining and search that a boundary has asked for."""
-
-    settings: Settings
-    handle: object  # whose `close` cancels it
-    stage: Job = Job.RETRAIN
-    search: tuple[Basis, Search] | None = None
-    deadline: float = math.inf
-
-
 class Scheduler:
     """Holds the folder's lock only while it has work, so that other processes get their turn."""
 
@@ -90,13 +80,13 @@ class Scheduler:
         self.dashboard = Dashboard(path / "tensorboard", self._report_dashboard)
         self.writer = Writer(self.folder, self.dashboard)
         self._executor = executor
-        self._saver = Saver(self.folder)
+        self.backlog = Backlog(self.folder, self.supplies)
         self._curves = CurveQueue()
         self._changed = threading.Condition()  # guards all that follows
         self._running: dict[Job, threading.Event] = {}  # setting an event cancels its job
         self._recordings: list[Recording] = []
-        self._improvement: _Improvement | None = None
-        self._failed_entries: set[str] = set()
+        self._improvement: Improvement | None = None
+        self._improvement_deadline = math.inf
         self._reservations = 0
         self._inbox_waiters = 0
         self._command_waiters = 0
@@ -162,18 +152,9 @@ class Scheduler:
             recording.finish()
         return bool(cut_off)
 
-    def _known_entries_and_tasks(self) -> tuple[int, set[str]]:
-        entries, step, names = self._saver.unsaved, 0, set()
-        if self.folder.exists():
-            with suppress(StorageError), self.folder.read() as catalog:
-                entries += catalog.pending
-                step, names = catalog.steps, {task.name for task in catalog.tasks}
-        steps = [step, *(entry.step for entry in entries)]
-        return max(steps), names | {entry.task.name for entry in entries}
-
     def clock(self) -> int:
         """The environment steps behind everything that has been saved."""
-        return self._known_entries_and_tasks()[0]
+        return self.backlog.clock_and_names()[0]
 
     def open_visit(
         self,
@@ -183,7 +164,7 @@ class Scheduler:
         snapshots: Sequence[Snapshot] = (),
     ) -> Visit:
         """`snapshots` are those of a visit that is being resumed."""
-        earlier_tasks = self._known_entries_and_tasks()[1]
+        earlier_tasks = self.backlog.clock_and_names()[1]
         visit = Visit(uuid.uuid4().hex, planned.task, spaces, settings, earlier_tasks)
         if planned.env:
             self.supplies.add_environment(planned.task.name, planned.env)
@@ -208,9 +189,9 @@ class Scheduler:
             snapshots = [*self._curves.snapshots(visit.id), recorded.last]
             self._curves.forget_unscored(visit.id)
         with waiting(f"Saving {visit.task.name!r}"):
-            self._saver.add(recorded, snapshots)
+            self.backlog.add(recorded, snapshots)
             try:
-                self._saver.write()
+                self.backlog.write()
             except StorageError as error:
                 self._refused(error)
         with self._changed:
@@ -229,42 +210,23 @@ class Scheduler:
         with self._changed:
             self._cancel(IMPROVING_JOBS)
             wanted = settings.retrain == "boundary"
-            self._improvement = _Improvement(settings, handle) if wanted else None
+            self._improvement = Improvement(settings, handle) if wanted else None
+            self._improvement_deadline = math.inf
             self._wake()
 
     # Choosing jobs
 
-    def _attachment(self, entry: InboxEntry) -> Attachment | None:
-        if own := self._saver.attachment(entry):
-            return own
-        methods = self.supplies.methods(entry.settings)
-        return Attachment(methods) if methods else None
-
-    def _belongs_to_another(self, entry: InboxEntry) -> bool:
-        inbox = self.folder.inbox.directory
-        return entry.owner != self._saver.owner and owner_is_alive(inbox, entry.owner)
-
     def _ready_entries(self) -> list[ReadyEntry]:
-        if not self.folder.inbox.ids():
-            return []
-        with self.folder.read() as catalog:
-            pending = [(entry, catalog.recognised_as(entry.visit)) for entry in catalog.pending]
-        ready = []
-        for entry, recognised in pending:
-            over = entry.visit not in self._curves.open_visits
-            unrecognised = entry.detected and recognised is None
-            held_back = entry.id in self._failed_entries or (unrecognised and not over)
-            if not held_back and self._attachment(entry) and not self._belongs_to_another(entry):
-                ready.append(ReadyEntry(entry, over, unrecognised))
+        ready = self.backlog.ready(self._curves.open_visits)
         # What other processes have left is taken up only when this one has need of it.
-        own = any(item.entry.owner == self._saver.owner for item in ready)
+        own = any(self.backlog.is_own(item.entry) for item in ready)
         needed = own or self._recordings or self._reservations or self._inbox_waiters
         return ready if needed else []
 
     def _state(self) -> State:
         state = State(
             running=set(self._running),
-            unsaved=bool(self._saver.unsaved),
+            unsaved=bool(self.backlog.unsaved),
             inbox_awaited=self._inbox_waiters > 0,
             command_waiting=self._command_waiters > 0,
         )
@@ -276,7 +238,7 @@ class Scheduler:
             state,
             unwritten_failures=bool(self.log.unwritten),
             inbox=self._ready_entries(),
-            improvement=self._improvement.stage if self._improvement else None,
+            improvement=self._improvement.next_job if self._improvement else None,
             curve_waiting=bool(self._curves.points),
         )
 
@@ -292,13 +254,23 @@ class Scheduler:
             if job is not Job.SAVE:
                 self.writer.acquire()
         except (BlastError, OSError) as error:
-            self._refused(error if isinstance(error, StorageError) else StorageError(str(error)))
+            self._refused(error)
             return None
-        self._running[job] = threading.Event()
-        entry = state.inbox[0].entry if state.inbox else None
-        improvement = self._improvement
-        point = self._curves.points[0] if self._curves.points else None
-        return lambda: self._run(job, entry, improvement, point)
+        self._running[job] = cancelled = threading.Event()
+        return partial(self._run, job, self._work_for(job, state, cancelled))
+
+    def _work_for(self, job: Job, state: State, cancelled: threading.Event) -> Callable[[], None]:
+        if job is Job.SAVE:
+            return self.backlog.write
+        if job is Job.NOTE_FAILURES:
+            return partial(self.log.write, self.writer)
+        if job is Job.CURVE:
+            return partial(self._play_curve_point, self._curves.points[0], self.jobs(1, cancelled))
+        if job in INBOX_JOBS:
+            return partial(self._work_on_entry, job, state.inbox[0].entry, self.jobs(1, cancelled))
+        assert self._improvement is not None
+        jobs = self.jobs(self._improvement.workers, cancelled)
+        return partial(self._improve, self._improvement, jobs)
 
     def run_next_job(self) -> bool:
         """Run one job in the calling thread. False if there is none to run."""
@@ -333,7 +305,7 @@ class Scheduler:
         with suppress(BlastError, OSError):  # with a folder that cannot be read, nothing is left
             if not self._interrupted and next_job(self._state()):
                 return False
-        self._saver.give_up_ownership()
+        self.backlog.give_up_ownership()
         self.writer.release()
         return True
 
@@ -341,17 +313,18 @@ class Scheduler:
         for job in jobs & self._running.keys():
             self._running[job].set()
 
-    def _refused(self, error: StorageError) -> None:
-        """Pause, and then try the same job again."""
+    def _refused(self, error: Exception) -> None:
+        """The folder cannot be used for now: pause, and then try the same job again."""
+        refusal = error if isinstance(error, StorageError) else StorageError(str(error))
+        busy = isinstance(refusal, FolderBusyError)
         with self._changed:
-            self._refusal = error
-            busy = isinstance(error, FolderBusyError)
+            self._refusal = refusal
             self._pause = _BUSY_PAUSE if busy else min(2 * self._pause + 1, _LONGEST_PAUSE)
             self._paused_until = time.monotonic() + self._pause
-            if not isinstance(error, FolderBusyError | ReadOnlyError) or self._saver.unsaved:
-                unsaved = self._saver.unsaved
-                what = "its rows are kept in memory" if unsaved else "work will be tried again"
-                self.report(unsaved[0].task.name if unsaved else None, what, error)
+            if unsaved := self.backlog.unsaved:
+                self.report(unsaved[-1].task.name, "its rows are kept in memory for now", refusal)
+            elif not isinstance(refusal, FolderBusyError | ReadOnlyError):
+                self.report(None, "work will be tried again", refusal)
 
     # Running jobs
 
@@ -364,45 +337,27 @@ class Scheduler:
         running = self._executor.workers(workers or default_workers(), cancelled)
         return Jobs(self.writer, self.supplies, running, self.report, factory)
 
-    def _run(
-        self,
-        job: Job,
-        entry: InboxEntry | None,
-        improvement: _Improvement | None,
-        point: CurvePoint | None,
-    ) -> None:
-        cancelled = self._running[job]
+    def _run(self, job: Job, work: Callable[[], None]) -> None:
         try:
-            if job is Job.SAVE:
-                self._saver.write()
-            elif job is Job.NOTE_FAILURES:
-                failures = list(self.log.unwritten)
-                self.writer.commit(lambda catalog: write_failures(catalog, failures))
-                del self.log.unwritten[: len(failures)]
-            elif job is Job.CURVE and point:
-                self._play_curve_point(point, self.jobs(1, cancelled))
-            elif job in IMPROVING_JOBS and improvement:
-                self._improve(improvement, cancelled)
-            elif entry:
-                self._work_on_entry(job, entry, self.jobs(1, cancelled))
+            work()
             self._refusal, self._pause = None, 0.0
         except (CancelledError, StaleError):
             pass  # if the job is still called for, it will be chosen again
         except (BlastError, OSError) as error:
-            self._refused(error if isinstance(error, StorageError) else StorageError(str(error)))
+            self._refused(error)
         finally:
             self._end(job)
 
     def _end(self, job: Job) -> None:
         with self._changed:
             del self._running[job]
-            if self._improvement and job in EXCLUSIVE_JOBS - IMPROVING_JOBS:
-                self._improvement.search = None  # its rows may have changed
             self._let_go_if_idle()
             self._changed.notify_all()
 
     @contextmanager
-    def _reporting(self, task: str | None, what: str, entry: str | None = None) -> Iterator[None]:
+    def _reporting(
+        self, task: str | None, what: str, entry: InboxEntry | None = None
+    ) -> Iterator[None]:
         """Report whatever ends a job for good, and go on."""
         try:
             yield
@@ -410,59 +365,38 @@ class Scheduler:
             raise
         except Exception as error:
             if entry:
-                self._failed_entries.add(entry)
-            self.report(task, what, error, entry)
+                self.backlog.fail(entry)
+            self.report(task, what, error, entry.id if entry else None)
 
     def _work_on_entry(self, job: Job, entry: InboxEntry, jobs: Jobs) -> None:
-        attachment = self._attachment(entry)
+        attachment = self.backlog.attachment(entry)
         assert attachment is not None
-        with self._reporting(entry.task.name, "consolidation failed", entry.id):
+        with self._reporting(entry.task.name, "consolidation failed", entry):
             if job is Job.RECOGNISE:
-                self.supplies.merge_environment(entry.task.name, jobs.recognise(entry))
+                task = self.retrying(partial(jobs.recognise, entry))
+                self.supplies.merge_environment(entry.task.name, task)
             else:
-                self.retrying(lambda: jobs.consolidate(entry, attachment))
-                self._saver.detach(entry)
+                self.retrying(partial(jobs.consolidate, entry, attachment))
+                self.backlog.finish(entry)
 
     def _play_curve_point(self, point: CurvePoint, jobs: Jobs) -> None:
         with self._changed:
             all_tasks = self._curves.is_last_boundary(point)
         score, playable = None, True
         with self._reporting(point.visit.task.name, "the learner could not be measured"):
-            score = self.retrying(lambda: jobs.measure(point, all_tasks))
+            score = self.retrying(partial(jobs.measure, point, all_tasks))
             playable = score is not None
         with self._changed:
             self._curves.finish(point, score, playable)
 
-    def _improve(self, improvement: _Improvement, cancelled: threading.Event) -> None:
-        settings, more = improvement.settings, False
-        if improvement.stage is Job.RETRAIN:
-            jobs = self.jobs(settings.workers, cancelled)
-            with self._reporting(None, "retraining failed"):
-                self.retrying(lambda: jobs.retrain_if_stale(settings))
-                improvement.stage, more = Job.SEARCH, settings.trials > 0
-        else:
-            # By default the search leaves a core to the learner.
-            jobs = self.jobs(settings.workers or max(default_workers() - 1, 1), cancelled)
-            with self._reporting(None, "the search for λ failed"):
-                more = self.retrying(lambda: self._search(improvement, jobs))
+    def _improve(self, improvement: Improvement, jobs: Jobs) -> None:
+        left = None
+        what = "retraining" if improvement.next_job is Job.RETRAIN else "the search for λ"
+        with self._reporting(None, f"{what} failed"):
+            left = self.retrying(partial(improvement.advance, jobs, self._improvement_deadline))
         with self._changed:
-            if self._improvement is improvement and not more:
-                self._improvement = None
-
-    def _search(self, improvement: _Improvement, jobs: Jobs) -> bool:
-        """Run one round. False when the search is over."""
-        settings = improvement.settings
-        under_way, improvement.search = improvement.search, None  # a failed round starts afresh
-        if under_way:
-            basis, search = under_way
-        else:
-            basis, search = jobs.begin_search(settings, settings.trials, in_all=True)
-        search = jobs.search_round(basis, search, improvement.deadline - time.monotonic())
-        if search.winner is None:
-            improvement.search = (basis, search)
-            return True
-        jobs.adopt(settings, search)
-        return False
+            if self._improvement is improvement:  # or a later boundary has replaced it
+                self._improvement = left
 
     # For callers who wait
 
@@ -481,35 +415,22 @@ class Scheduler:
             self._interrupted, self._refusal = False, None
             self._pause = self._paused_until = 0.0
             self._wake()
-            while not done(self._state()):
+            while not done(state := self._state()):
                 seconds, refusal = time.monotonic() - start, self._refusal
                 if refusal and not isinstance(refusal, FolderBusyError):
                     raise refusal
                 if seconds >= timeout or (refusal and seconds >= patience_with_lock):
                     return False
                 wait.what = f"{what}, but {refusal}" if refusal else what
+                if next_job(state):  # another process's death, say, has made it possible
+                    self._changed.notify_all()
                 if self._executor.in_background or not self.run_next_job():
                     self._changed.wait(_POLL_SECONDS)
         return True
 
     def _consolidating(self) -> str:
-        names = [entry.task.name for entry in self._saver.unsaved + self.pending()]
+        names = [entry.task.name for entry in self.backlog.unsaved + self.backlog.pending()]
         return f"Consolidating {', '.join(map(repr, dict.fromkeys(names))) or 'tasks'}"
-
-    def pending(self) -> list[InboxEntry]:
-        if not self.folder.exists():
-            return []
-        with self.folder.read() as catalog:
-            return catalog.pending
-
-    def stuck_entries(self) -> list[InboxEntry]:
-        """Pending entries that failed, or that need functions which this process lacks."""
-        unowned = [entry for entry in self.pending() if not self._belongs_to_another(entry)]
-        return [e for e in unowned if e.id in self._failed_entries or not self._attachment(e)]
-
-    def retry_entries(self) -> None:
-        with self._changed:
-            self._failed_entries.clear()
 
     def finish_own_work(self) -> None:
         """Wait for the consolidations and curve points that this process's learners have left."""
@@ -533,18 +454,20 @@ class Scheduler:
         Entries that need another process's turn are waited for only with `wait_for_others`.
         """
         self.finish_cut_off_recordings()
-        pending = self.pending()
-        if not (pending or self._saver.unsaved or Job.CONSOLIDATE in self._running):
+        pending = self.backlog.pending()
+        if not (pending or self.backlog.unsaved or Job.CONSOLIDATE in self._running):
             return
-        own = self._saver.unsaved or any(entry.owner == self._saver.owner for entry in pending)
+        own = self.backlog.unsaved or any(map(self.backlog.is_own, pending))
         awaited = {entry.id for entry in pending if entry.ends_visit and wait_for_others}
 
         def done(state: State) -> bool:
             if state.inbox:
                 self._cancel(IMPROVING_JOBS)  # the new rows would make it stale
-            if state.unsaved or state.inbox or Job.CONSOLIDATE in state.running:
+            if state.unsaved or state.inbox or state.unwritten_failures:
                 return False
-            return not (awaited and self._others_are_working_on(awaited))
+            if Job.CONSOLIDATE in state.running:
+                return False
+            return not (awaited and self.backlog.others_are_working_on(awaited))
 
         self.supplies.copy_factory()
         patience = math.inf if own or wait_for_others else 0
@@ -558,11 +481,6 @@ class Scheduler:
             finally:
                 self._inbox_waiters -= 1
                 self._let_go_if_idle()
-
-    def _others_are_working_on(self, ids: set[str]) -> bool:
-        with self.folder.read() as catalog:
-            ids = ids - {failure.entry for failure in catalog.failures}
-            return any(e.id in ids and self._belongs_to_another(e) for e in catalog.pending)
 
     def wait(self, timeout: float = math.inf) -> bool:
         """Wait for all background work. False if some is left after `timeout` seconds."""
@@ -623,7 +541,7 @@ class Scheduler:
         """Give retraining and tuning `timeout` seconds, and then cancel them."""
         try:
             if self._improvement and timeout > 0:
-                self._improvement.deadline = time.monotonic() + timeout
+                self._improvement_deadline = time.monotonic() + timeout
                 self._wait("Retraining and tuning", lambda state: not state.improvement, timeout)
         finally:
             with self._changed:
@@ -637,14 +555,11 @@ class Scheduler:
             self._interrupted = True
             self._cancel(frozenset(Job))
             self._let_go_if_idle()
+        self.finish_cut_off_recordings()
 
     @property
     def interrupted(self) -> bool:
         return self._interrupted
-
-    def write_unsaved(self) -> None:
-        """Raises `StorageError` if the disk still refuses."""
-        self._saver.write()
 
     def stop(self) -> None:
         """End the workers and release the locks. Whatever is in the inbox stays there."""

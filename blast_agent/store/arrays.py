@@ -33,7 +33,9 @@ class StoredArray:
     length: int
 
     def _read(self, start: int, stop: int) -> Array:
-        with safe_open(self.path, "np") as file:  # closed each time, or the mapped pages would add up
+        with safe_open(
+            self.path, "np"
+        ) as file:  # closed each time, or the mapped pages would add up
             return np.asarray(file.get_slice(self.name)[start : min(stop, self.length)])
 
     def __getitem__(self, positions: Array) -> Array:

@@ -169,9 +169,8 @@ class Measurement(Schema):
 
     def of_task(self, task: str) -> Self:
         """The same point, with `task` as the name of its current task."""
-        returns = dict(self.returns)
-        if self.current_task in returns:
-            returns[task] = returns.pop(self.current_task)
+        renamed = {self.current_task: task}
+        returns = {renamed.get(name, name): played for name, played in self.returns.items()}
         return self.updated(current_task=task, returns=returns)
 
 

@@ -122,7 +122,7 @@ class CheckpointCallback(BaseCallback):
             arrays[f"snapshot{number}_step"] = np.array([snapshot.step])
             arrays[f"snapshot{number}_score"] = np.array([snapshot.score], float)  # None is NaN
         try:
-            scheduler.write_unsaved()  # the last checkpoint is the only copy of an unsaved visit
+            scheduler.backlog.write()  # the last checkpoint is the only copy of an unsaved visit
             file = scheduler.folder.arrays.save(flat_columns(arrays))
             record = Checkpoint(visit=self._number, steps=opened.steps, file=file)
             commit = (

@@ -19,7 +19,7 @@ def draw(rows):
 options = arguments(__doc__)
 first_task = {"tasks": [{"name": "calm"}]} | ({"steps": 300_000} if options.full else {})
 with learned(options, "lunar", "lunar-lander.toml", lambda s: s | first_task).read() as catalog:
-    rows = catalog.pool(catalog.tasks[0])
+    rows = catalog.pool(catalog.tasks[0]).in_memory()
 states = rows.observations / rows.observations.std(0)
 for name, other in {
     "fatality": rows.scores["fatality"],

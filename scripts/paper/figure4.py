@@ -4,7 +4,6 @@ from matplotlib.figure import Figure
 from shared import HEURISTICS, arguments, medium, plain_cql, save
 
 from blast_agent import compare
-from blast_agent.cli.output import progress_bars
 from blast_agent.reporting.comparison_figures import with_errors
 
 PRUNED = (0.5, 0.75, 0.9, 0.99)
@@ -30,15 +29,13 @@ methods = {
     "gradient pruner": f"{learner}@pruner=gradient@heuristics={HEURISTICS}@trials={trials}",
     "uniform": f"{learner}@pruner=uniform",
 }
-with progress_bars() as listener:
-    results = compare(
-        folder,
-        options.out / "pruning",
-        [*methods.values()],
-        seeds=range(10 if options.full else 3),
-        keep=[round(rows * (1 - share)) for share in PRUNED],
-        final_only=True,
-        on_progress=listener,
-    )
+results = compare(
+    folder,
+    options.out / "pruning",
+    [*methods.values()],
+    seeds=range(10 if options.full else 3),
+    keep=[round(rows * (1 - share)) for share in PRUNED],
+    final_only=True,
+)
 print(options.out / "pruning/table.tex")
 save(options, "figure4", draw, results)

@@ -5,17 +5,13 @@ from statistics import fmean, stdev
 from shared import HEURISTICS, arguments, medium, plain_cql, save
 
 from blast_agent import Memory, compare
-from blast_agent.cli.output import progress_bars
 from blast_agent.reporting.run_figures import simplex
 from blast_agent.store.folder import RunFolder
 
 options = arguments(__doc__)
 trials, out = 300 if options.full else 16, options.out / "search"
 method = f"{plain_cql(options)}@pruner=gradient@heuristics={HEURISTICS}@trials={trials}"
-with progress_bars() as listener:
-    results = compare(
-        medium(options)[0], out, [method], seeds=[0], final_only=True, on_progress=listener
-    )
+results = compare(medium(options)[0], out, [method], seeds=[0], final_only=True)
 folder = out / results["seeds"][0]["tuning_folder"]
 posterior = Memory(folder).posterior()
 with RunFolder(folder).read() as catalog:

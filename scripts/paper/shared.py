@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from blast_agent import Memory
-from blast_agent.cli.output import progress_bars
 from blast_agent.comparison.runner import archived_agent
 from blast_agent.reporting.drawing import drawn
 from blast_agent.sb3.rollouts import roll_out
@@ -37,8 +36,7 @@ def learned(options, name, file, change=lambda stream: stream):
     if options.folder:
         return RunFolder(options.folder)
     stream = read_stream(ENVS / file) | {"memory": {"retrain": "never", "archive": True}}
-    with progress_bars() as listener:
-        run_stream(Stream.parse(change(stream)), options.out / name, listener, resume=True)
+    run_stream(Stream.parse(change(stream)), options.out / name, resume=True)
     return RunFolder(options.out / name)
 
 
@@ -51,7 +49,7 @@ def medium(options):
             if task.name not in known:
                 agent = archived_agent(catalog, entry)(catalog.spaces, "cpu")
                 with global_seed(0):
-                    data = roll_out(agent, task.env.make, rows, 0).columns()
+                    data = roll_out(agent, task.env.make, rows, 0).in_memory().columns()
                 memory.add(data, name=task.name, env=task.env, archive=True)
     return memory.path, rows
 
