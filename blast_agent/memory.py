@@ -59,7 +59,8 @@ class Memory:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+        signalled = isinstance(error, SystemExit) and error.code in (130, 143)
+        if signalled or isinstance(error, KeyboardInterrupt):
             self._scheduler.interrupt()  # finished tasks are on disk, so nothing is waited for
         else:
             self.close()

@@ -227,7 +227,8 @@ def test_a_full_disk_ends_no_training_and_the_rows_wait_for_room(memory):
             model.learn(2000, BlastCallback(memory.path, name, **LAZY))
         with pytest.raises(BlastError, match="cannot write"):
             memory.transitions()
-        assert "task 'late': its rows are kept in memory" in memory.problems[0]
+        with Memory(memory.path) as other:
+            assert "task 'late': its rows are kept in memory" in other.status()["problems"][0]
         assert cli_json("status", memory.path)["tasks"] == before["tasks"]
     assert [(task.name, task.rows_seen) for task in memory.tasks[2:]] == [
         ("late", 2000),

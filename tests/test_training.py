@@ -97,7 +97,7 @@ def trained(memory, monkeypatch):
 
 
 def test_the_best_candidate_along_the_way_is_kept(trained):
-    chosen, losses = trained({"cloning_updates": 200, "updates": 8}, sound=1, candidate_every=2)
+    chosen, losses = trained({"cloning_updates": 400, "updates": 8}, sound=1, candidate_every=2)
     assert (chosen, len(losses)) == (1, 4)
     assert losses[1] < 0.2 < min(losses[0], *losses[2:])
 
@@ -105,11 +105,11 @@ def test_the_best_candidate_along_the_way_is_kept(trained):
 @pytest.mark.parametrize(("sound", "trainings"), [(0, 1), (2, 3), (3, 4)])
 def test_warm_restarts_go_on_until_a_policy_is_good_enough(trained, monkeypatch, sound, trainings):
     monkeypatch.setattr(training, "GOOD_ENOUGH_LOSS", 0.2)
-    chosen, losses = trained({"cloning_updates": 200, "updates": 1, "restarts": 3}, sound)
+    chosen, losses = trained({"cloning_updates": 400, "updates": 1, "restarts": 3}, sound)
     assert (chosen, len(losses)) == (sound, trainings)
 
 
 def test_the_best_of_the_restarts_is_kept_if_none_is_good_enough(trained, monkeypatch):
     monkeypatch.setattr(training, "GOOD_ENOUGH_LOSS", -1)
-    chosen, losses = trained({"cloning_updates": 200, "updates": 1, "restarts": 2}, sound=1)
+    chosen, losses = trained({"cloning_updates": 400, "updates": 1, "restarts": 2}, sound=1)
     assert (chosen, len(losses)) == (1, 3)

@@ -15,6 +15,8 @@ from blast_agent.selection.weights import Weights
 from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
 
+_PAUSE_AFTER_FAILURE = 60.0  # seconds; each try on a full disk leaves an empty file
+
 
 def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
     tags: dict[str, float | None] = {f"{prefix}/tilt": weights.tilt_over(names)}
@@ -45,6 +47,7 @@ class Dashboard:
         self._mirror: Path | None = None
         self._report = report
         self._writers: dict[Path, Any] = {}
+        self._next_try: dict[Path, float] = {}
         self._lock = threading.Lock()
 
     def mirror_to(self, directory: Path) -> None:
@@ -57,6 +60,8 @@ class Dashboard:
 
         for root in filter(None, (self._directory, self._mirror)):
             directory = root / run
+            if time.monotonic() < self._next_try.get(root, 0):
+                continue
             try:
                 with self._lock:
                     if directory not in self._writers:
@@ -68,9 +73,9 @@ class Dashboard:
                     self._writers[directory].flush()
             except (OSError, BlastError) as error:
                 self._writers.pop(directory, None)
-                self._report(
-                    BlastError(f"cannot write to {root}: {getattr(error, 'strerror', error)}")
-                )
+                self._next_try[root] = time.monotonic() + _PAUSE_AFTER_FAILURE
+                reason = getattr(error, "strerror", None) or error
+                self._report(BlastError(f"cannot write to {root}: {reason}"))
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, which a resumed run is about to log again."""

@@ -73,7 +73,7 @@ def _finish(scheduler: Scheduler) -> bool:
         log.error("blast-agent: rows that were never saved are lost: %s", error)
         return False
     if not in_a_hurry:
-        with suppress(BlastError):  # it has been reported, and the rows are in the inbox
+        with suppress(BlastError):  # as when the folder has been deleted
             scheduler.finish_own_work()
     return True
 

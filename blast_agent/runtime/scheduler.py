@@ -287,16 +287,22 @@ class Scheduler:
         self._changed.notify_all()
 
     def _serve(self) -> None:
-        while True:
-            with self._changed:
-                while not (run := self._claim()):
-                    pause = self._paused_until - time.monotonic()
-                    woken = self._changed.wait(pause if pause > 0 else _IDLE_SECONDS)
-                    if not woken and pause <= 0 and self._let_go_if_idle():
-                        self._threads -= 1
-                        self._executor.stop_idle()
-                        return
+        while run := self._wait_for_job():
             run()
+
+    def _wait_for_job(self) -> Callable[[], None] | None:
+        """None after a long time with nothing to do, which ends the thread."""
+        with self._changed:
+            while True:
+                now = time.monotonic()
+                if run := self._claim():
+                    return run
+                if self._paused_until > now:
+                    self._changed.wait(self._paused_until - now)
+                elif not self._changed.wait(_IDLE_SECONDS) and self._let_go_if_idle():
+                    self._threads -= 1
+                    self._executor.stop_idle()
+                    return None
 
     def _let_go_if_idle(self) -> bool:
         """Release the locks if nothing is running or left to do."""
@@ -445,8 +451,9 @@ class Scheduler:
             waiting_points = any(point in self._curves.points for point in points[-1:])
             return not (waiting_points or state.unwritten_failures or Job.CURVE in state.running)
 
-        if self._wait(self._consolidating(), consolidated, math.inf, _PATIENCE_WITH_LOCK):
-            self._wait("Measuring the learner", measured, math.inf, _PATIENCE_WITH_LOCK)
+        with suppress(StorageError):  # it has been reported, and the work is tried again later
+            if self._wait(self._consolidating(), consolidated, math.inf, _PATIENCE_WITH_LOCK):
+                self._wait("Measuring the learner", measured, math.inf, _PATIENCE_WITH_LOCK)
 
     def finish_inbox(self, wait_for_others: bool = False) -> None:
         """Consolidate every entry that this process can, whichever process saved it.
