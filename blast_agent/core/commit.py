@@ -43,7 +43,7 @@ class Basis:
 
     @classmethod
     def of(cls, catalog: Catalog) -> Self:
-        return cls(coverage_of(catalog.tasks), catalog.weights)
+        return cls(catalog.revisions, catalog.weights)
 
 
 def commit(

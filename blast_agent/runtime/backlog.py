@@ -71,7 +71,7 @@ class Backlog:
         if self._folder.exists():
             with suppress(StorageError), self._folder.read() as catalog:
                 entries += catalog.pending
-                step, names = catalog.steps, {task.name for task in catalog.tasks}
+                step, names = catalog.steps, set(catalog.revisions)
         steps = [step, *(entry.step for entry in entries)]
         return max(steps), names | {entry.task.name for entry in entries}
 

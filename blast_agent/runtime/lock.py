@@ -5,25 +5,33 @@ import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import TYPE_CHECKING
 
 from blast_agent.errors import FolderBusyError, ReadOnlyError, StorageError
 from blast_agent.store.catalog import CATALOG
 from blast_agent.store.files import STAGING_PREFIX, unlinked
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _LOCK_FILE, _PID_FILE = "writer.lock", "writer.pid"
 # Looking at a lock takes it for an instant, so whoever wants to keep it has to wait that out.
 _PATIENCE = 0.2  # seconds
 
 
+def _file_lock(path: Path, timeout: float) -> "BaseFileLock":
+    from filelock import FileLock  # which takes a tenth of the time of `status` to import
+
+    return FileLock(path, timeout=timeout, thread_local=False)
+
+
 def _is_held(path: Path) -> bool:
     if not unlinked(path).exists():
         return False
     try:
-        with FileLock(path, blocking=False):
+        with _file_lock(path, timeout=0):
             return False
-    except Timeout:
+    except TimeoutError:
         return True
     except OSError:  # a read-only folder
         return False
@@ -37,7 +45,9 @@ def _writer_id(folder: Path) -> str:
 
 def writer_of(folder: Path) -> str | None:
     """The id of the process that is writing to the folder, if one is."""
-    return _writer_id(folder) if _is_held(folder / _LOCK_FILE) else None
+    if (folder / _PID_FILE).exists() and _is_held(folder / _LOCK_FILE):
+        return _writer_id(folder)
+    return None
 
 
 class WriterLock:
@@ -45,7 +55,7 @@ class WriterLock:
 
     def __init__(self, folder: Path):
         self._folder = folder
-        self._lock = FileLock(folder / _LOCK_FILE, timeout=_PATIENCE, thread_local=False)
+        self._lock = _file_lock(folder / _LOCK_FILE, _PATIENCE)
         self._made_folder = False
 
     @property
@@ -60,7 +70,7 @@ class WriterLock:
             unlinked(folder / _LOCK_FILE)
             unlinked(folder / _PID_FILE)
             self._lock.acquire()
-        except Timeout:
+        except TimeoutError:
             holder = _writer_id(folder)
             raise FolderBusyError(f"process {holder} is already writing to {folder}") from None
         except OSError as error:
@@ -89,7 +99,7 @@ class OwnerLock:
     def __init__(self, inbox: Path):
         self.owner = uuid.uuid4().hex
         self._path = inbox / f"{self.owner}.lock"
-        self._lock = FileLock(self._path, timeout=10 * _PATIENCE, thread_local=False)
+        self._lock = _file_lock(self._path, 10 * _PATIENCE)
 
     def acquire(self) -> None:
         if self._lock.is_locked:

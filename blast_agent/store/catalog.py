@@ -22,6 +22,7 @@ from blast_agent.store.records import (
     Archived,
     Boundary,
     Checkpoint,
+    Coverage,
     Failure,
     InboxEntry,
     Measurement,
@@ -30,7 +31,6 @@ from blast_agent.store.records import (
     StreamPosition,
     TaskRecord,
     TrialRecord,
-    coverage_of,
 )
 
 CATALOG = "catalog.sqlite"
@@ -135,6 +135,11 @@ class Catalog:
     def tasks(self) -> list[TaskRecord]:
         return self._select(TaskRecord)
 
+    @property
+    def revisions(self) -> Coverage:
+        """Of each task. Like `named_files`, it is asked for often, so it parses no record."""
+        return dict(self._sql("SELECT name, json_extract(record, '$.revision') FROM tasks"))
+
     def task(self, name: str) -> TaskRecord | None:
         return self._latest(TaskRecord, "name = ?", name)
 
@@ -206,7 +211,7 @@ class Catalog:
     def current(self) -> PolicyRecord | None:
         """The promoted policy, if it covers the latest revision of every task."""
         policy = self.promoted
-        return policy if policy and policy.covers == coverage_of(self.tasks) else None
+        return policy if policy and policy.covers == self.revisions else None
 
     def load_policy(self, record: PolicyRecord) -> MemoryPolicy:
         arrays = upgraded_policy(self.arrays.load(record.file, f"policy {record.id}"))
@@ -265,9 +270,11 @@ class Catalog:
 
     @property
     def named_files(self) -> Set[str]:
-        files = {task.pool for task in self.tasks}
-        policies = self._sql("SELECT json_extract(record, '$.file') FROM policies")
-        files |= {file for (file,) in policies}
+        rows = self._sql(
+            "SELECT json_extract(record, '$.pool') FROM tasks "
+            "UNION SELECT json_extract(record, '$.file') FROM policies"
+        )
+        files = {file for (file,) in rows}
         if checkpoint := self.checkpoint:
             files.add(checkpoint.file)
         return files | self.archive_files

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from blast_agent.errors import BlastError, FolderBusyError, StorageError
-from blast_agent.store.arrays import ArrayFiles
+from blast_agent.store.arrays import SUFFIX, ArrayFiles
 from blast_agent.store.catalog import CATALOG, Catalog
 from blast_agent.store.files import STAGING_PREFIX, unlinked
 from blast_agent.store.inbox import Inbox
@@ -20,7 +20,7 @@ from blast_agent.store.migrations import FORMAT_VERSION, migrate
 _READ_PATIENCE = 120.0  # seconds
 # A commit waits for readers to finish, and holds up new ones meanwhile, so it soon gives up.
 _WRITE_PATIENCE = 1.0
-_ARRAY_FILE = re.compile(r"[0-9a-f]{64}\.safetensors")
+_CHECKSUM = re.compile("[0-9a-f]{64}")  # a doctored catalog must not get another file deleted
 
 
 class RunFolder:
@@ -100,7 +100,8 @@ class RunFolder:
             catalog = self._catalog(connection, FORMAT_VERSION)
             named_before = catalog.named_files
             yield catalog
-            unneeded = [self.arrays.path(name) for name in named_before - catalog.named_files]
+            dropped = filter(_CHECKSUM.fullmatch, named_before - catalog.named_files)
+            unneeded = [self.arrays.path(checksum) for checksum in dropped]
             unneeded += map(self.inbox.files.path, catalog.consolidated_entries)
         for path in unneeded:
             path.unlink(missing_ok=True)
@@ -112,5 +113,7 @@ class RunFolder:
         for path in unlinked(self.arrays.directory).glob("*"):
             if path.name.startswith(STAGING_PREFIX):
                 shutil.rmtree(path, ignore_errors=True)
-            elif _ARRAY_FILE.fullmatch(path.name) and path.stem not in named:
+            elif (
+                path.suffix == SUFFIX and _CHECKSUM.fullmatch(path.stem) and path.stem not in named
+            ):
                 path.unlink()
