@@ -166,7 +166,6 @@ def growth(_):
             env = EnvDescription(id="Hopper-v5", gravity=1 + count / 2.5)
             model = SAC("MlpPolicy", env.make(), buffer_size=2000, learning_starts=2000, seed=count)
             model.learn(2000, BlastCallback(scratch, str(count), eval_env=env, **options))
-            start = time.perf_counter()
             memory.consolidate()
             saved = time.perf_counter()
             if count in (5, 10, 25, 50):
@@ -174,7 +173,7 @@ def growth(_):
                 size = sum(file.stat().st_size for file in Path(scratch, "arrays").iterdir())
                 resident = [p.memory_info().rss // 10**6 for p in (process, *process.children())]
                 print(
-                    f"{count} tasks: boundary {saved - start:.1f} s, retraining "
+                    f"{count} tasks: retraining "
                     f"{time.perf_counter() - saved:.0f} s, {size / 1e6:.2f} MB; RSS {resident}"
                 )
 

@@ -11,11 +11,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
-from loky.backend import get_context
+from loky.backend.process import LokyProcess
 from loky.backend.utils import kill_process_tree
 
 from blast_agent.errors import BlastError, EnvError, WorkerLostError, describe
@@ -103,10 +104,9 @@ class Worker:
     """The parent's handle on a worker process, which runs one job at a time."""
 
     def __init__(self, niceness: int):
-        context = get_context("loky")
-        self.connection, other_end = context.Pipe()
+        self.connection, other_end = Pipe()
         arguments = (other_end, os.getpid(), niceness)
-        self._process = context.Process(target=_serve, args=arguments, env=ENVIRONMENT)
+        self._process = LokyProcess(target=_serve, args=arguments, env=ENVIRONMENT)
         self._process.start()
         other_end.close()
         self.busy = False
