@@ -53,6 +53,8 @@ def _play_side_by_side(policy: Policy, envs: list[Any], seed: int) -> list[Episo
     episodes = [Episode() for _ in envs]
     playing = list(zip(envs, episodes, strict=True))
     state = None
+    if isinstance(policy, MemoryPolicy):
+        policy.reset()
     limit = time_limit(envs[0]) or ENDLESS_EPISODE_STEPS
     for step in range(limit):
         report_progress("playing episodes", step, limit)
@@ -107,7 +109,7 @@ def play_task(
 ) -> Returns:
     policy: Policy
     if isinstance(player, MemoryPolicy):
-        policy = player.for_task(env.task)
+        policy = player.as_deployed_in(env.task)
     else:
         policy = player(env.spaces, "cpu")
     return returns_of(policy, env, episodes, derive(seed, env.task))

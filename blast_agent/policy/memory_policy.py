@@ -1,7 +1,7 @@
 """The memory policy: a small network in NumPy, with SB3's `predict`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -17,6 +17,13 @@ from blast_agent.recipe import Context, Recipe
 
 _FLOAT_BYTES = 4
 _HEADER_BYTES = 256  # for the names and shapes of one layer's arrays
+
+
+@dataclass
+class _OwnState:
+    """The state that `predict` keeps for a caller who does not pass it back."""
+
+    states: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +45,7 @@ class MemoryPolicy:
     arrays: Mapping[str, Any]
     id: int | None = None
     task: str | None = None
+    _own: _OwnState = field(default_factory=_OwnState, init=False, repr=False)
 
     def predict(
         self,
@@ -49,7 +57,8 @@ class MemoryPolicy:
         """Choose an action, with the signature of SB3's recurrent policies.
 
         :param observation: One observation, or a batch of N, as the environment gives them.
-        :param state: The state that the last call returned, or None to start an episode.
+        :param state: The state that the last call returned. If no call passes one, the policy
+            keeps its own. After a call that did pass one, None starts an episode.
         :param episode_start: (N,) flags for the environments whose episode has just started.
             Their part of `state` is reset.
         :param deterministic: Ignored, since the policy is always deterministic.
@@ -64,7 +73,9 @@ class MemoryPolicy:
 
         if state is None:
             batch_size = 1 if is_single else shape[0]
-            states = np.zeros((batch_size, self.state_size), np.float32)
+            states = self._own.states
+            if states is None or len(states) != batch_size:
+                states = np.zeros((batch_size, self.state_size), np.float32)
         else:
             states = state[0]
         if episode_start is not None:
@@ -72,19 +83,30 @@ class MemoryPolicy:
             states = states * continuing
 
         actions, next_states = self.step(observation, states)
+        self._own.states = next_states if state is None else None
         if is_single:
             actions = actions[0]
         return actions, (next_states,)
 
-    def for_task(self, task: str) -> Self:
-        """Tell the policy its task. `predict` uses it only with `context="task"`, which needs it.
+    def reset(self) -> None:
+        """Forget the episode so far, for a caller who passes no state to `predict`."""
+        self._own.states = None
 
-        :param task: The task's name. With `context="task"` it must be one of `tasks`.
+    def for_task(self, task: str) -> Self:
+        """Tell the policy its task, which `context="task"` needs, and which fixes a belief.
+
+        The contexts `history` and `none` have no input for the task, and act as before.
+
+        :param task: One of `tasks`.
         :return: A copy of the policy that shares its weights.
         """
-        if self.context == "task" and task not in self.tasks:
+        if task not in self.tasks:
             raise BlastError(unknown("task", task, self.tasks))
         return replace(self, task=task)
+
+    def as_deployed_in(self, task: str) -> Self:
+        """A copy to play a task with, which is told the task only if it cannot act otherwise."""
+        return self.for_task(task) if self.context == "task" else replace(self)
 
     def believed(self, state: tuple[Array, ...]) -> dict[str, Array]:
         """The probability that the policy gives to each task.
@@ -105,16 +127,11 @@ class MemoryPolicy:
         return self._history_size
 
     def act_on(self, rows: Transitions) -> Array:
-        """The action in each stored row, given its history.
-
-        The prior belief is the task from `for_task`, or uniform without one.
-        """
+        """The action in each stored row, given its history and a uniform prior belief."""
         previous = encode_images(self.arrays, self.spaces, rows.previous_observations)
         history = history_before(replace(rows, previous_observations=previous), self.spaces.seen)
         state = np.zeros((len(rows), self.state_size), np.float32)
         state[:, : self._history_size] = history
-        if self.context == "belief" and self.task in self.tasks:
-            state[:, self._history_size + self.tasks.index(self.task)] = 1
         actions, _ = self.step(rows.observations, state)
         return np.asarray(actions)
 
@@ -123,7 +140,9 @@ class MemoryPolicy:
         features = self._features(observations, xp)
         history = state[:, : self._history_size]
         belief = state[:, self._history_size :]  # has no columns in other contexts
-        if self.context == "belief":
+        if self.context == "belief" and self.task is not None:
+            task = belief = self._task_one_hot(xp) * xp.ones_like(belief)
+        elif self.context == "belief":
             log_odds = task_log_odds(self.arrays, features, history, xp)
             belief = updated_belief(belief, log_odds, self.arrays[BELIEF_FLOOR], xp)
             task = belief
@@ -144,8 +163,8 @@ class MemoryPolicy:
         return self.spaces.seen.features(without_images, xp)
 
     def _task_one_hot(self, xp: Any) -> Any:
-        """(tasks,), or None unless `context="task"`."""
-        if self.context != "task":
+        """(tasks,), or None if the actor has no input for the task."""
+        if self.context not in ("task", "belief"):
             return None
         if self.task is None:
             raise BlastError("this policy needs its task: use policy.for_task(name) or --task")

@@ -1,6 +1,6 @@
 """A Decision Transformer as a memory policy: d3rlpy's forward pass, on NumPy or torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class TransformerPolicy(MemoryPolicy):
 
     def act_on(self, rows: Transitions) -> Array:
         """The action in each stored row, as if it began an episode."""
-        actions, _ = self.predict(rows.observations)
+        actions, _ = replace(self).predict(rows.observations)  # a copy has no state of its own
         return actions
 
     def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
