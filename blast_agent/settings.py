@@ -24,7 +24,10 @@ _AMPLE_POOL = 20_000  # rows
 
 
 class Budget(Schema):
-    """A bound on all pools together, in rows; or in bytes, on them and the memory policy."""
+    """A bound on all pools together, in rows; or in bytes, on them and the memory policy.
+
+    With neither, it lifts the folder's budget.
+    """
 
     rows: PositiveCount | None = None
     bytes: Annotated[ByteSize, Field(ge=1)] | None = None
@@ -35,6 +38,10 @@ class Budget(Schema):
         if isinstance(data, dict):
             return data
         text = str(data).strip()
+        if text.lower() == "none":
+            return {}
+        if re.fullmatch(r"(?i)\d+(\.\d+)? ?m", text):
+            raise ValueError(f"{text} reads two ways: write 50MB for bytes, or 50e6 for rows")
         if re.fullmatch(r"(?i)\d+(\.\d+)? ?([kmgt]i?)?b", text):
             return {"bytes": text}
         try:
@@ -44,9 +51,13 @@ class Budget(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.rows is None) == (self.bytes is None):
+        if self.rows and self.bytes:
             raise ValueError("give either rows or bytes")
         return self
+
+    @property
+    def is_limit(self) -> bool:
+        return bool(self.rows or self.bytes)
 
     def __str__(self) -> str:
         return f"{self.rows:,} rows" if self.rows else f"{self.bytes:,} bytes"
@@ -74,7 +85,7 @@ class ConsolidationSettings(Schema):
         default=False, description="Also keep each whole local buffer and its agent, for compare."
     )
     budget: Budget | None = Field(
-        default=None, description="A bound on the memory, in rows (100k) or bytes (50MB)."
+        default=None, description="A bound on the memory, in rows (100k) or bytes (50MB); none lifts it."
     )
     heuristics: Annotated[tuple[str, ...], Field(min_length=1)] = Field(
         default=HEURISTIC_NAMES,
@@ -196,5 +207,5 @@ class Settings(ConsolidationSettings):
             return self.probes
         if not self.training.anchor:  # only cloning uses them
             return 0
-        least = _PROBES_UNDER_BUDGET if self.budget else 0
+        least = _PROBES_UNDER_BUDGET if self.budget and self.budget.is_limit else 0
         return min(max(_LABELLED_STATES // rows_kept, least), MAX_PROBES)

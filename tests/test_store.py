@@ -89,7 +89,7 @@ def test_any_series_of_revisions_keeps_its_budget_of_distinct_rows(sizes, budget
             return catalog.kept_rows(task).rewards.tolist()
 
     kept, seen = kept_rewards(), sum(sizes)
-    expected = budget.get("keep") or max(1, round(seen * (1 - budget["prune"])))
+    expected = budget.get("keep") or sum(max(1, round(n * (1 - budget["prune"]))) for n in sizes)
     assert len(set(kept)) == len(kept) == min(expected, seen)
     assert set(kept) <= set(ROWS.rewards[:seen].tolist())
     assert kept == kept_rewards()

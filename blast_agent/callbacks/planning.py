@@ -42,6 +42,7 @@ class Planner:
         self.detecting = rule.boundaries == "detect"
         self._spaces: Spaces | None = None  # known while a model is training
         self._labels: list[Label] = []
+        self._steps = 0  # that this callback has seen, for `boundary_every`
         self._key_values: dict[str, Any] = {}  # of `boundary_key`, by label
 
     def announce(self, name: str, env: Any, params: Params, reference: float | None) -> None:
@@ -93,11 +94,13 @@ class Planner:
                 self._env = None
         self._planned = self._plan_in_training(f"{self._name}-{step}", params, reference)
 
-    def labels(self, infos: Sequence[Mapping[str, Any]], step: int) -> list[Label]:
-        """Each environment's label. One whose `info` lacks the key keeps its last label."""
+    def labels(self, infos: Sequence[Mapping[str, Any]]) -> list[Label]:
+        """The next step's label in each environment. One whose `info` lacks the key keeps its last label."""
         key, every = self._rule.boundary_key, self._rule.boundary_every
         if every:
-            return [str(step // every)] * len(self._labels)
+            label = str(self._steps // every)
+            self._steps += len(self._labels)
+            return [label] * len(self._labels)
         if key:
             for index, info in enumerate(infos):
                 if key in info:

@@ -152,7 +152,7 @@ class Recording:
             self._planner.name_detected_task(self._step, first=False)
 
     def _record(self, step: Step, infos: Sequence[Mapping[str, Any]] = ()) -> None:
-        labels = self._planner.labels(infos, self._step)
+        labels = self._planner.labels(infos)
         env_count = len(labels)
         for label in [label for label in self._visits if label not in labels]:
             self._end(self._visits.pop(label))

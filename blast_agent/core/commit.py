@@ -85,7 +85,7 @@ def consolidate_to_files(
     """Run in a worker, which writes the pool itself so that no copy of it has to travel."""
     done = loop.consolidate(experience, weights)
     archived = None
-    if experience.settings.archive:
+    if experience.settings.archive and done.local_buffer:
         agent = done.local_policy
         if isinstance(agent, AgentFile):
             agent = agent.snapshot(experience.spaces)
@@ -107,8 +107,11 @@ def consolidate_to_files(
 
 def add_revision(
     catalog: Catalog, experience: Experience, saved: SavedRevision, entry: InboxEntry | None
-) -> int:
-    """Add a task from `entry` of the inbox, or without one from `add`. Returns its step."""
+) -> tuple[int, int]:
+    """Add a task from `entry` of the inbox, or without one from `add`.
+
+    Returns its step, and how many rows the budget deleted to make room.
+    """
     settings, name = experience.settings, saved.record.name
     step = entry.step if entry else catalog.steps + saved.new_rows
     catalog.put_task(saved.record, saved.kept)
@@ -119,15 +122,15 @@ def add_revision(
     if saved.archived:
         catalog.note(saved.archived.updated(step=step))
     if settings.budget:
-        catalog.set("budget", settings.budget)
-    enforce_budget(catalog, settings.training)
+        catalog.set("budget", settings.budget if settings.budget.is_limit else None)
+    deleted = enforce_budget(catalog, settings.training)
     if entry:
         if entry.change:
             catalog.note(entry.change)
         if entry.stream and entry.stream.visits >= catalog.stream_position.visits:
             catalog.set("stream_position", entry.stream.updated(task=name))
         catalog.mark_consolidated(entry)
-    return step
+    return step, deleted
 
 
 def _policy_point(policy: PolicyRecord, step: int) -> Measurement:

@@ -1,6 +1,5 @@
 """The steps that turn a task's experience into a labelled, scored pool. `loop.py` joins them."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ import numpy as np
 from blast_agent.core.evaluation import Policy, RandomPolicy, returns_of
 from blast_agent.core.local_policy import Snapshot, StateLog, best_snapshot
 from blast_agent.data.episodes import best_episodes, sample, windows
+from blast_agent.data.hashes import digest, fingerprints
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, flat_columns, rows_of
 from blast_agent.envs.guard import TaskEnv
@@ -19,7 +19,7 @@ from blast_agent.seeds import derive, generator, global_seed
 from blast_agent.selection.agent import Agent, AgentSource
 from blast_agent.selection.methods import Methods
 from blast_agent.selection.probes import probe, spread_of
-from blast_agent.selection.pruners import select
+from blast_agent.selection.pruners import rare_rows, select
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.records import Returns, Task, TaskRecord
@@ -62,13 +62,14 @@ class Consolidated:
 
 @dataclass(frozen=True)
 class Sample:
-    """The rows of a new pool: some of the earlier pool, and some of the local buffer."""
+    """The rows of a new pool: all of the earlier pool, and some of the local buffer."""
 
     old: Transitions | None
     new: Transitions
     rows_seen: int  # in all of the task's revisions
     episodes_seen: int
-    keep: int
+    keep: int  # of the old and new rows together
+    digests: tuple[str, ...]  # of every local buffer that the task has had
 
     @property
     def rows(self) -> Transitions:
@@ -117,38 +118,36 @@ def pool_rng(experience: Experience, rows: Transitions) -> np.random.Generator:
     )
 
 
+def is_repeat(experience: Experience, rows: Transitions) -> bool:
+    """Whether the task has been given exactly these rows before."""
+    return experience.earlier is not None and digest(rows) in experience.earlier.record.digests
+
+
 def sample_pool(experience: Experience, rows: Transitions, rng: np.random.Generator) -> Sample:
-    """A uniform sample of all the rows that the task has seen, in this revision and before."""
+    """A uniform sample of the local buffer and its rare rows, beside the task's earlier pool."""
     settings, earlier = experience.settings, experience.earlier
-    window = settings.rows_per_window
-    rows_seen, episodes_seen = len(rows), int(rows.episodes.max()) + 1
+    episodes, new_keep = int(rows.episodes.max()) + 1, settings.rows_to_keep(len(rows))
+    rare = rare_rows(rows, len(rows), new_keep, experience.methods.pruner)
+    new = sample(rows, settings.pool_size(len(rows)), rng, settings.rows_per_window, first=rare)
     if earlier is None:
-        new = sample(rows, settings.pool_size(rows_seen), rng, window).in_memory()
-        keep = min(settings.rows_to_keep(rows_seen), len(new))
-        return Sample(None, new, rows_seen, episodes_seen, keep)
+        keep = min(new_keep, len(new))
+        return Sample(None, new.in_memory(), len(rows), episodes, keep, (digest(rows),))
 
-    rows_seen += earlier.record.rows_seen
-    size = settings.pool_size(rows_seen)
-    old_share = min(round(size * (1 - len(rows) / rows_seen)), len(earlier.pool))
-    new = sample(rows, size - old_share, rng, window)
+    record = earlier.record
     # A job that restarts from the same seed takes the same steps again.
-    new = new[~np.isin(_fingerprints(new), _fingerprints(earlier.pool))].in_memory()
-    new = replace(new, episodes=new.episodes + earlier.record.episodes_seen)
-    old = sample(earlier.pool, size - len(new), rng, window).in_memory()
-    keep = min(settings.rows_to_keep(rows_seen), len(old) + len(new))
-    return Sample(old, new, rows_seen, episodes_seen + earlier.record.episodes_seen, keep)
-
-
-def _fingerprints(rows: Transitions, rows_per_pass: int = 1024) -> Array:
-    """A hash of each row's state, action and next state."""
-    hashes = []
-    for start in range(0, len(rows), rows_per_pass):
-        part = rows[start : start + rows_per_pass]
-        step = {"from": part.observations, "by": part.actions, "to": part.next_observations}
-        arrays = [np.ascontiguousarray(array) for _, array in sorted(flat_columns(step).items())]
-        table = np.hstack([array.reshape(len(part), -1).view(np.uint8) for array in arrays])
-        hashes += [hashlib.blake2b(row, digest_size=16).digest() for row in table]
-    return np.array(hashes, "S16")
+    new = new[~np.isin(fingerprints(new), fingerprints(earlier.pool))].in_memory()
+    new = replace(new, episodes=new.episodes + record.episodes_seen)
+    keep = record.rows_kept + min(new_keep, len(new))
+    if settings.keep:
+        keep = min(settings.keep, record.pool_rows + len(new))
+    return Sample(
+        earlier.pool.in_memory(),
+        new,
+        record.rows_seen + len(rows),
+        record.episodes_seen + episodes,
+        keep,
+        (*record.digests, digest(rows)),
+    )
 
 
 def _fit_agent(
@@ -266,13 +265,24 @@ def score(experience: Experience, labelled: Labelled, rng: np.random.Generator) 
     return replace(pool, scores=scores)
 
 
-def prune(experience: Experience, pool: Transitions, keep: int, weights: Weights) -> Array:
-    """The `keep` rows of the pool that go into the global buffer under λ."""
-    settings = experience.settings
+def prune(experience: Experience, sampled: Sample, pool: Transitions, weights: Weights) -> Array:
+    """The pool's rows that go into the global buffer under λ.
+
+    Rows that an earlier revision kept stay, unless `keep` caps the whole selection.
+    """
+    settings, earlier, pruner = experience.settings, experience.earlier, experience.methods.pruner
+    staying, first = np.zeros(0, int), 0
+    if earlier and not settings.keep:
+        staying, first = earlier.kept, earlier.record.pool_rows
+    rows, count = pool[first:], sampled.keep - len(staying)
+    if not count:
+        return staying
     rng = selection_rng(settings.seed, experience.task.name)
-    groups = windows(pool, settings.rows_per_window)
+    groups = windows(rows, settings.rows_per_window)
+    rare = rare_rows(rows, sampled.rows_seen, count, pruner)
     with global_seed(settings.seed):
-        return select(pool.scores, weights, experience.methods.pruner, keep, rng, groups)
+        chosen = select(rows.scores, weights, pruner, count, rng, groups, rare)
+    return np.concatenate([staying, first + chosen])
 
 
 def describe_task(
@@ -303,6 +313,7 @@ def describe_task(
         seed=settings.seed,
         window=settings.rows_per_window,
         probe_spread=labelled.probe_spread,
+        digests=sampled.digests,
         local_returns=labelled.returns,
         random_returns=random_returns,
     )

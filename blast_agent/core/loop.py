@@ -23,12 +23,14 @@ def consolidate(experience: Experience, weights: Weights) -> Consolidated:
     local_policy = consolidation.choose_local_policy(experience)
     agent = local_policy(experience.spaces, experience.settings.device) if local_policy else None
     rows = consolidation.local_buffer(experience, agent)
-    rng = consolidation.pool_rng(experience, rows)
+    if experience.earlier and consolidation.is_repeat(experience, rows):
+        return Consolidated(experience.earlier, rows[:0], None)
 
+    rng = consolidation.pool_rng(experience, rows)
     sampled = consolidation.sample_pool(experience, rows, rng)
     labelled = consolidation.label(experience, sampled, rows, agent)
     pool = consolidation.score(experience, labelled, rng)
-    kept = consolidation.prune(experience, pool, sampled.keep, weights)
+    kept = consolidation.prune(experience, sampled, pool, weights)
 
     record = consolidation.describe_task(experience, sampled, labelled, pool)
     return Consolidated(Revision(record, pool, kept), rows, local_policy)

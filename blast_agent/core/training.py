@@ -15,7 +15,7 @@ from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import report_progress
 from blast_agent.recipe import Recipe
 from blast_agent.seeds import derive, global_seed
-from blast_agent.selection.pruners import Pruner, select
+from blast_agent.selection.pruners import Pruner, rare_rows, select
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import TRANSFORMER_WINDOW, Settings
 from blast_agent.store.catalog import Catalog
@@ -35,7 +35,9 @@ class TaskRows(Revision):
             return self.kept
         rng = selection_rng(self.record.seed, self.record.name)
         groups = windows(self.pool, self.record.window)
-        return select(self.pool.scores, weights, self.pruner, self.record.rows_kept, rng, groups)
+        keep = self.record.rows_kept
+        rare = rare_rows(self.pool, self.record.rows_seen, keep, self.pruner)
+        return select(self.pool.scores, weights, self.pruner, keep, rng, groups, rare)
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,23 @@ def windows(rows: Transitions, length: int) -> Array | None:
     return numbers
 
 
-def sample(rows: Transitions, count: int, rng: np.random.Generator, window: int = 1) -> Transitions:
-    """A uniform sample of `count` rows, in their order. Windows stay whole, but for the last."""
+def sample(
+    rows: Transitions,
+    count: int,
+    rng: np.random.Generator,
+    window: int = 1,
+    first: Array | None = None,
+) -> Transitions:
+    """A uniform sample of `count` rows, in their order. Windows stay whole, but for the last.
+
+    The rows that the mask `first` marks are taken before any other.
+    """
     order = rng.permutation(len(rows))
     groups = windows(rows, window)
     if groups is not None:
         # The permutation gives each window a random rank, which all its rows share.
         order = np.argsort(order[groups], kind="stable")
+    if first is not None:
+        wanted = first if groups is None else np.isin(groups, groups[first])
+        order = order[np.argsort(~wanted[order], kind="stable")]
     return rows[np.sort(order[:count])]

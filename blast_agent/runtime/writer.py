@@ -1,5 +1,6 @@
 """Commits under the folder's lock, each followed by its TensorBoard points."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -71,8 +72,11 @@ class Writer:
         name = saved.record.name
         change = partial(changes.add_revision, experience=experience, saved=saved, entry=entry)
         with self._turn:
-            step = self.commit(change, basis)
+            step, deleted = self.commit(change, basis)
             with self.folder.read() as catalog:
+                if deleted:
+                    message = f"the budget of {catalog.budget} deleted {deleted:,} rows"
+                    logging.getLogger("blast_agent").warning("blast-agent: %s", message)
                 tasks = catalog.tasks
                 # A task's points had no reference to be normalised by until now.
                 earlier_points = [] if experience.earlier else catalog.measurements_during(name)

@@ -6,11 +6,18 @@ from copy import deepcopy
 
 import numpy as np
 
-from blast_agent.data.transitions import Array
+from blast_agent.data.transitions import Array, Transitions
 from blast_agent.errors import BlastError, explained
 from blast_agent.selection.weights import Weights, min_max, ranks
 
 Pruner = Callable[[Array, int, np.random.Generator], Array]
+
+# Rows of a kind are rare up to this share of those seen, and in any case up to `_ALWAYS_RARE`.
+_RARE_REWARDS = 0.01
+_RARE_TERMINALS = 0.001
+_ALWAYS_RARE = 5
+_RARE_SHARE_OF_KEPT = 0.1  # the most room that they may take
+_CERTAIN = 1e12  # a score that outweighs any tilt
 
 
 def top_k(scores: Array, keep: int, rng: np.random.Generator) -> Array:
@@ -44,6 +51,26 @@ PRUNERS: dict[str, Pruner] = {
 }
 
 
+def rare_rows(rows: Transitions, rows_seen: int, keep: int, pruner: Pruner) -> Array:
+    """A mask of the rows that the default pruner always keeps: rare rewards, then rare ends.
+
+    A sparse task's only success may be a single row, which no sample would be likely to hold.
+    """
+    rare = np.zeros(len(rows), bool)
+    if pruner is not tilted:
+        return rare
+    values, counts = np.unique(rows.rewards, return_counts=True)
+    rewarded = rows.rewards != values[counts.argmax()]
+    if counts.max() < len(rows) / 2:  # rewards are dense, so none stands out
+        rewarded[:] = False
+    room = math.ceil(_RARE_SHARE_OF_KEPT * keep)
+    for kind, share in ((rewarded, _RARE_REWARDS), (rows.terminals, _RARE_TERMINALS)):
+        if kind.sum() <= max(share * rows_seen, _ALWAYS_RARE):
+            latest_first = np.flatnonzero(kind & ~rare)[::-1]
+            rare[latest_first[: room - rare.sum()]] = True
+    return rare
+
+
 def select(
     scores: Mapping[str, Array],
     weights: Weights,
@@ -51,21 +78,26 @@ def select(
     keep: int,
     rng: np.random.Generator,
     groups: Array | None = None,
+    rare: Array | None = None,
 ) -> Array:
     """Sorted indices of the `keep` rows that `pruner` keeps under λ.
 
     `scores` has an (N,) array for each heuristic. `groups` (N,) numbers each row's window. The
     rows of a group stay or go together, by their mean scores; only the last may be cut short.
+    `rare` (N,) marks rows that come before all others.
     """
     if groups is not None:
-        return _select_groups(scores, weights, pruner, keep, rng, groups)
+        return _select_groups(scores, weights, pruner, keep, rng, groups, rare)
 
     # Ranks have no plateaus for the gradient pruner to find.
     normalise = min_max if pruner is gradient else ranks
     combined = weights.combine(scores, normalise)
     tilt = weights.tilt_over(list(scores)) if pruner is tilted else 1
+    combined = combined * tilt
+    if rare is not None:
+        combined[rare] = _CERTAIN
     with explained("the pruner failed"):
-        chosen = np.asarray(pruner(combined * tilt, keep, rng))
+        chosen = np.asarray(pruner(combined, keep, rng))
 
     kept = np.unique(chosen)
     distinct_integers = chosen.dtype.kind in "iu" and chosen.shape == kept.shape == (keep,)
@@ -81,8 +113,10 @@ def _select_groups(
     keep: int,
     rng: np.random.Generator,
     groups: Array,
+    rare: Array | None,
 ) -> Array:
     sizes = np.bincount(groups)
+    rare_groups = None if rare is None else np.bincount(groups, rare) > 0
     means = {name: np.bincount(groups, score) / sizes for name, score in scores.items()}
     group_count = 0
     kept = np.zeros(0, int)
@@ -90,6 +124,6 @@ def _select_groups(
     while len(kept) < keep:
         group_count += math.ceil((keep - len(kept)) / sizes.max())
         # A copy of the generator, so that every attempt has the same random draws.
-        chosen = select(means, weights, pruner, group_count, deepcopy(rng))
+        chosen = select(means, weights, pruner, group_count, deepcopy(rng), rare=rare_groups)
         kept = np.flatnonzero(np.isin(groups, chosen))
     return kept[:keep]

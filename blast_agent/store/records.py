@@ -66,6 +66,7 @@ class TaskRecord(Task):
     frozen: bool = False  # compacted, so no other rows can be selected
     window: int = 1  # consecutive rows that are kept or dropped together
     probe_spread: tuple[float, ...] = ()
+    digests: tuple[str, ...] = ()  # of the local buffers that it was given
     local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
     random_returns: Returns | None = None
 
