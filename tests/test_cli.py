@@ -4,7 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import DEADLINE, ROOT, cli, cli_json, expert_data, logged, python
+from support import DEADLINE, QUICK, ROOT, TINY, steered, cli, cli_json, expert_data, logged, python
 
 from blast_agent import Memory
 from blast_agent.settings import Settings
@@ -190,6 +190,15 @@ def test_add_retrain_tune_and_export_with_code_from_files(memory, tmp_path):
     assert json.loads((memory.path / "export/manifest.json").read_text()) == {
         "files": {"hdf5": "buffer.hdf5"}
     }
+
+
+def test_a_task_that_was_never_learned_is_in_the_headline_and_fails_min_retention(memory):
+    options = {"task_params": {}, "agent": steered(gain=2.0), "rollout_steps": 100, **QUICK}
+    assert memory.add(name="hopeless", **options).learned is False
+    memory.retrain(**TINY)
+    assert cli("status", memory.path).stdout.startswith("Never learned (1 of 3 tasks): hopeless")
+    flags = ["--env-factory", ROOT / "tests/support.py:make_slider", "--min-retention", 0]
+    assert "'hopeless' was never learned" in cli("eval", memory.path, *flags, status=1).stderr
 
 
 @pytest.mark.parametrize("command", ["run", "add", "retrain", "tune"])

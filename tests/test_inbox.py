@@ -212,6 +212,17 @@ def test_a_boundary_key_may_hold_several_values(tmp_path, kind):
     ]
 
 
+def test_a_factory_gets_the_boundary_keys_value_beside_the_task_params(tmp_path):
+    def factory(params):
+        return make_slider({"gain": params["gain"] * params["goal"]})
+
+    options = {"boundary_key": "goal", "task_params": {"gain": 0.5}, "env_factory": factory}
+    steered(Named([1] * 20 + [2] * 20)).learn(40, BlastCallback(tmp_path, **options, **LAZY))
+    memory = Memory(tmp_path)
+    assert [(task.params["goal"], task.learned) for task in memory.tasks] == [(1, True), (2, True)]
+    assert memory.problems == []
+
+
 def test_a_step_that_cannot_be_recorded_is_a_problem(tmp_path):
     env = Named(["a"] * 20 + ["b" * 300] * 5)
     steered(env).learn(25, BlastCallback(tmp_path, boundary_key="goal", **LAZY))

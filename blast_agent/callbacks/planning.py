@@ -46,7 +46,10 @@ class Planner:
         self._key_values: dict[str, Any] = {}  # of `boundary_key`, by label
 
     def announce(self, name: str, env: Any, params: Params, reference: float | None) -> None:
-        self._planned = self._plan(name, env, params, reference)
+        if self._rule.boundary_key and env is None:  # the factory also needs the key's value
+            self._planned = plan_task(name, None, params, reference, None)
+        else:
+            self._planned = self._plan(name, env, params, reference)
         self._name, self._env = name, env
 
     def start(self, spaces: Spaces, env_count: int) -> None:
@@ -95,7 +98,7 @@ class Planner:
         self._planned = self._plan_in_training(f"{self._name}-{step}", params, reference)
 
     def labels(self, infos: Sequence[Mapping[str, Any]]) -> list[Label]:
-        """The next step's label in each environment. One whose `info` lacks the key keeps its last label."""
+        """The next step's label in each environment. One whose `info` lacks the key keeps its last."""
         key, every = self._rule.boundary_key, self._rule.boundary_every
         if every:
             label = str(self._steps // every)

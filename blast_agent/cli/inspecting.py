@@ -54,8 +54,8 @@ def _shortfall(summary: dict[str, Any], least: float) -> str | None:
     for task in summary["tasks"]:
         if task["name"] not in policy["returns"] or task["learned"] is None:
             return f"task {task['name']!r} could not be measured"
-    if policy["retention"] is None:
-        return "no task was learned"
+        if not task["learned"]:
+            return f"task {task['name']!r} was never learned"
     return f"retention is {policy['retention']:.3f}" if policy["retention"] < least else None
 
 

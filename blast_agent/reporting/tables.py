@@ -157,11 +157,21 @@ def _trials(summary: Summary) -> Table:
     return table
 
 
+def _warning(summary: Summary) -> list[RenderableType]:
+    """Above the table, because its means leave these tasks out and so can look fine."""
+    tasks = summary["tasks"]
+    unlearned = [task["name"] for task in tasks if task["learned"] is False]
+    if not unlearned:
+        return []
+    counts = f"{len(unlearned)} of {len(tasks)}"
+    return [Text(f"Never learned ({counts} tasks): {', '.join(unlearned)}", style="bold"), ""]
+
+
 def render(summary: Summary) -> RenderableType:
     if not summary["tasks"]:
         return Group(*map(Text, ["No task is consolidated yet.", *_work_notes(summary)]))
     trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
-    return Group(_table(summary), "", *trials, *map(Text, notes(summary)))
+    return Group(*_warning(summary), _table(summary), "", *trials, *map(Text, notes(summary)))
 
 
 def render_posterior(posterior: Summary, samples: list[Summary]) -> RenderableType:
