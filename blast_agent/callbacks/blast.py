@@ -9,6 +9,8 @@ from types import FrameType
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from blast_agent.callbacks.planning import BoundaryRule, Planner
 from blast_agent.callbacks.recording import Options, Recording, StreamVisit
@@ -19,7 +21,8 @@ from blast_agent.errors import BlastError
 from blast_agent.memory import Memory
 from blast_agent.precision import available_device
 from blast_agent.runtime.registry import scheduler_of
-from blast_agent.sb3.agents import AgentSnapshot, refuse_unsupported
+from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.sb3.known_classes import refuse_unsupported
 from blast_agent.sb3.steps import training_spaces
 from blast_agent.sb3.stored_agents import stored
 from blast_agent.schema import PositiveCount, Schema
@@ -140,6 +143,11 @@ class BlastCallback(BaseCallback):
         scheduler, model, settings = self._scheduler, self.model, self._options.settings
         scheduler.finish_cut_off_recordings()
         refuse_unsupported(model.policy_class)
+        if not isinstance(model, OffPolicyAlgorithm | OnPolicyAlgorithm):
+            raise BlastError(
+                f"{type(model).__name__} shows callbacks no transitions: "
+                "train it first, and pass it to Memory.add as the agent"
+            )
         if settings.archive:
             stored(AgentSnapshot.of(model))  # refuses now what the archive could not hold
         spaces = training_spaces(self.training_env)

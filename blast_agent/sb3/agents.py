@@ -1,49 +1,73 @@
 """Stable-Baselines3 and sb3-contrib models, live or saved, as `Agent`s."""
 
-import json
 import zipfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from blast_agent.data.spaces import Part, Spaces
+from blast_agent.data.spaces import Part, Spaces, laid_out
 from blast_agent.data.transitions import Array, Observations
 from blast_agent.errors import BlastError, DivergedError, explained
+from blast_agent.sb3.exploration import Exploration, Explorer
+from blast_agent.sb3.known_classes import refuse_unsupported
 from blast_agent.sb3.normalisation import Normalisation
+from blast_agent.sb3.saved_model import SavedModel, copied_weights, saved_box
+from blast_agent.sb3.statistics_files import (
+    find_statistics,
+    missing_statistics,
+    was_normalised,
+    zoo_config_normalises,
+)
 from blast_agent.selection.agent import Agent, Critic
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
 
-def refuse_unsupported(policy_class: type) -> None:
-    """Refuse sb3-contrib's policies that need more than an observation in order to act."""
-    for base in policy_class.__mro__:
-        for kind in ("Recurrent", "Maskable"):
-            if base.__name__.startswith(kind):
-                raise BlastError(f"{kind.lower()} policies ({base.__name__}) are not supported")
+
+def parts_of(observation_space: Any) -> dict[str | None, Any]:
+    """The space of each key of a `Dict`. Any other space has the one key None."""
+    return dict(getattr(observation_space, "spaces", {None: observation_space}))
 
 
-def gym_spaces(spaces: Spaces, keys: Sequence[str] = ()) -> tuple[Any, Any]:
+def in_model_layout(observations: Observations, observation_space: Any) -> Observations:
+    """A batch of observations, with each image's channels where a model's space has them."""
+    if isinstance(observations, dict):
+        return {
+            key: laid_out(array, observation_space[key].shape)
+            for key, array in observations.items()
+        }
+    return laid_out(observations, observation_space.shape)
+
+
+def gym_spaces(
+    spaces: Spaces, keys: Sequence[str], boxes: Mapping[str | None, Any]
+) -> tuple[Any, Any]:
     """The observation space and action space from which SB3 builds a policy for `spaces`.
 
-    `keys` orders a `Dict` observation, which decides the order of the networks' inputs.
+    `keys` orders a `Dict` observation, which decides the order of the networks' inputs. `boxes`
+    has the model's own space for some keys: only that says whether an array of bytes is an image.
     """
-    return _observation_space(spaces, keys), _action_space(spaces)
-
-
-def _observation_space(spaces: Spaces, keys: Sequence[str]) -> Any:
     from gymnasium.spaces import Dict
 
-    parts = spaces.in_sb3.parts
+    by_key: dict[Any, Any] = {}
+    for part in spaces.in_sb3.parts:
+        box = boxes.get(part.key)
+        if box is not None and sorted(box.shape) != sorted(part.shape):
+            raise BlastError(
+                f"mismatched spaces: the agent takes observations of {box.shape}, not {part}"
+            )
+        by_key[part.key] = _part_space(part) if box is None else box
+    if keys and set(keys) != by_key.keys():
+        raise BlastError(f"mismatched spaces: the agent takes the keys {keys}, not {spaces}")
     if not spaces.keyed:
-        return _part_space(parts[0])
-    by_key = {part.key: _part_space(part) for part in parts if part.key is not None}
+        return by_key[None], _action_space(spaces)
     # Given pairs, `Dict` keeps their order. It would sort a dictionary.
-    return Dict([(key, by_key[key]) for key in keys or by_key])
+    return Dict([(key, by_key[key]) for key in keys or by_key]), _action_space(spaces)
 
 
 def _part_space(part: Part) -> Any:
@@ -77,6 +101,7 @@ class AgentSnapshot:
     weights: dict[str, Array]
     normalisation: Normalisation | None
     gym_spaces: tuple[Any, Any]  # of observations and of actions
+    exploration: Exploration = field(default_factory=Exploration)
 
     @classmethod
     def of(cls, model: "BaseAlgorithm") -> Self:
@@ -85,14 +110,29 @@ class AgentSnapshot:
         policy_kwargs = dict(model.policy_kwargs)
         if model.use_sde:
             policy_kwargs["use_sde"] = True
-        tensors = model.policy.state_dict()
         return cls(
             policy_class=model.policy_class,
             policy_kwargs=policy_kwargs,
-            weights={name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()},
+            weights=copied_weights(model.policy.state_dict()),
             normalisation=Normalisation.of(model.get_vec_normalize_env()),
             gym_spaces=(model.observation_space, model.action_space),
+            exploration=Exploration.of(lambda name: getattr(model, name, None)),
         )
+
+    @classmethod
+    def with_statistics(cls, model: "BaseAlgorithm", statistics: Path | None) -> Self:
+        """Copy a model that may have been loaded without its `VecNormalize`.
+
+        It is refused if it needs statistics, and has neither an environment nor `statistics`.
+        """
+        snapshot = cls.of(model)
+        if statistics:
+            return replace(snapshot, normalisation=Normalisation.read(statistics))
+        boxes, off_policy = parts_of(model.observation_space), hasattr(model, "buffer_size")
+        last_observations = model._last_obs, model._last_original_obs
+        if model.env is None and was_normalised(*last_observations, boxes, off_policy):
+            raise missing_statistics("the agent")
+        return snapshot
 
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         """Rebuild the policy on `device`. The agent has a critic if the policy has a Q-function."""
@@ -102,6 +142,7 @@ class AgentSnapshot:
         policy = self._build_policy(spaces, device)
 
         def normalised(observations: Observations) -> Observations:
+            observations = in_model_layout(observations, self.gym_spaces[0])
             return self.normalisation(observations) if self.normalisation else observations
 
         def act(observations: Observations, deterministic: bool) -> Array:
@@ -133,14 +174,19 @@ class AgentSnapshot:
             critic = Critic(policy.q_net, as_tensors)
         elif hasattr(policy, "quantile_net"):  # QR-DQN
             critic = Critic(policy.quantile_net, as_tensors)
-        return Agent(spaces, act, critic, embed=embed)
+        agent = Agent(spaces, act, critic, embed=embed)
+        return replace(agent, explorer=partial(Explorer, self.exploration, policy, agent))
 
     def _build_policy(self, spaces: Spaces, device: str) -> Any:
         import torch
 
         from blast_agent.precision import available_device
 
-        policy = self.policy_class(*self.gym_spaces, _zero_learning_rate, **self.policy_kwargs)
+        arguments = list(self.gym_spaces)
+        # ARS takes no gradients, so its policies take no schedule of learning rates.
+        if all(base.__name__ != "ARSPolicy" for base in self.policy_class.__mro__):
+            arguments.append(_zero_learning_rate)
+        policy = self.policy_class(*arguments, **self.policy_kwargs)
         tensors = {name: torch.as_tensor(array) for name, array in self.weights.items()}
         try:
             policy.load_state_dict(tensors)
@@ -159,39 +205,45 @@ def _zero_learning_rate(progress_remaining: float) -> float:
 
 @dataclass(frozen=True)
 class AgentFile:
-    """A saved model. Like `SAC.load`, loading one runs the pickles inside it.
+    """A saved model.
 
     :param path: The model's `.zip` file.
     :param statistics: The file of its `VecNormalize` statistics, if it has any.
+    :param trust: Whether to run the file's pickles, if its policy has classes that are not SB3's.
     """
 
     path: Path
     statistics: Path | None
+    trust: bool = False
 
     @classmethod
-    def at(cls, path: Path, statistics: Path | None = None) -> Self:
-        """`path` may lack its `.zip`. Without `statistics`, look where RL Zoo keeps them."""
+    def at(cls, path: Path, statistics: Path | None = None, *, trust: bool = False) -> Self:
+        """`path` may lack its `.zip`. Without `statistics`, look where SB3 and RL Zoo keep them."""
         file = path if path.is_file() else path.with_name(f"{path.name}.zip")
         if not file.is_file() or not zipfile.is_zipfile(file):
             raise BlastError(f"{path} is not a Stable-Baselines3 agent file")
-        if statistics is None:
-            statistics = _find_zoo_statistics(file.parent)
-        return cls(file.resolve(), statistics.resolve() if statistics else None)
+        statistics = statistics or find_statistics(file)
+        if statistics is None and _needs_statistics(file):
+            raise missing_statistics(f"the agent {file}")
+        return cls(file.resolve(), statistics.resolve() if statistics else None, trust)
 
     def acting_in(self, spaces: Spaces) -> Spaces:
-        """`spaces` with this agent's actions, read from the text that SB3 saves beside a pickle."""
-        saved = self._saved_fields().get("action_space") or {}
-        if "n" in saved:  # a `Discrete` space
+        """`spaces` with this agent's actions."""
+        with explained(f"cannot load the agent {self.path}"):
+            actions = SavedModel(self.path).attribute("action_space")
+            box = saved_box(actions)
+        if hasattr(actions, "n"):  # a `Discrete` space
             return Spaces(
-                parts=spaces.parts, frame_stack=spaces.frame_stack, action_count=saved["n"]
+                parts=spaces.parts, frame_stack=spaces.frame_stack, action_count=int(actions.n)
             )
-        bounds = {}
-        for side in ("low", "high"):
-            if side in saved:
-                bounds[f"action_{side}"] = _parse_printed_array(saved[side])
-        if not bounds:
+        if box is None:
             return spaces
-        return spaces.updated(**bounds, action_count=0)
+        return spaces.updated(
+            action_shape=box.shape,
+            action_low=box.low.astype(np.float32).ravel().tolist(),
+            action_high=box.high.astype(np.float32).ravel().tolist(),
+            action_count=0,
+        )
 
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         """Load the agent onto `device`."""
@@ -201,52 +253,27 @@ class AgentFile:
 
     def snapshot(self, spaces: Spaces) -> AgentSnapshot:
         """Read the policy's class, arguments, weights and statistics, without building it."""
-        from stable_baselines3.common.save_util import load_from_zip_file
-
         with explained(f"cannot load the agent {self.path}"):
-            needed = {"policy_class", "policy_kwargs", "use_sde"}
-            if spaces.keyed:
-                needed.add("observation_space")  # for the order of its keys
-            # The rest is replaced by None: old files hold spaces and schedules that no longer load.
-            skipped = dict.fromkeys(self._saved_fields().keys() - needed)
-            data, states, _ = load_from_zip_file(self.path, custom_objects=skipped, device="cpu")
-            assert data is not None
-            refuse_unsupported(data["policy_class"])
-
-            policy_kwargs = dict(data["policy_kwargs"])
-            policy_kwargs.pop("sde_net_arch", None)  # SB3 no longer accepts it
-            if data.get("use_sde"):
-                policy_kwargs["use_sde"] = True
-            tensors: Any = states["policy"]
-            observation_space, action_space = gym_spaces(spaces)
+            saved = SavedModel(self.path)
+            policy_class, policy_kwargs = saved.policy(self.trust)
+            boxes = saved.observation_parts()
+            keys = [key for key in boxes if key is not None]
             return AgentSnapshot(
-                policy_class=data["policy_class"],
+                policy_class=policy_class,
                 policy_kwargs=policy_kwargs,
-                weights={name: tensor.numpy() for name, tensor in tensors.items()},
+                weights=saved.weights(),
                 normalisation=Normalisation.read(self.statistics) if self.statistics else None,
-                gym_spaces=(data["observation_space"] or observation_space, action_space),
+                gym_spaces=gym_spaces(spaces, keys, boxes),
+                exploration=Exploration.of(saved.attribute),
             )
 
-    def _saved_fields(self) -> dict[str, Any]:
-        with explained(f"cannot load the agent {self.path}"), zipfile.ZipFile(self.path) as archive:
-            return dict(json.loads(archive.read("data")))
 
-
-def _find_zoo_statistics(agent_folder: Path) -> Path | None:
-    # RL Zoo's copies on the Hugging Face Hub keep everything in one folder.
-    hub_file = agent_folder / "vec_normalize.pkl"
-    if (agent_folder / "args.yml").exists() and hub_file.exists():
-        return hub_file
-    # RL Zoo itself trains into <env id>_<number>/, and keeps them in its subfolder <env id>/.
-    env_id, _, _ = agent_folder.name.rpartition("_")
-    zoo_file = agent_folder / env_id / "vecnormalize.pkl"
-    if env_id and zoo_file.exists():
-        return zoo_file
-    return None
-
-
-def _parse_printed_array(text: str) -> list[float]:
-    """The numbers of an array as NumPy prints it, such as `[[-1. -1.] [-2. -2.]]`."""
-    numbers = text.replace("[", " ").replace("]", " ").split()
-    values: list[float] = np.array(numbers, np.float32).tolist()
-    return values
+def _needs_statistics(file: Path) -> bool:
+    with explained(f"cannot load the agent {file}"):
+        saved = SavedModel(file)
+        return zoo_config_normalises(file) or was_normalised(
+            saved.attribute("_last_obs"),
+            saved.attribute("_last_original_obs"),
+            saved.observation_parts(),
+            off_policy=saved.attribute("buffer_size") is not None,
+        )

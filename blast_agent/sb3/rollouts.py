@@ -6,16 +6,18 @@ from blast_agent.data.transitions import Transitions, each, stacked
 from blast_agent.envs.description import EnvFactory
 from blast_agent.progress import report_progress
 from blast_agent.sb3.recorder import Recorder
+from blast_agent.seeds import generator
 from blast_agent.selection.agent import Agent
 
 
 def roll_out(agent: Agent, make_env: EnvFactory, steps: int, seed: int) -> Transitions:
-    """Actions are sampled, as in training: mistakes show the memory policy how to recover."""
+    """The agent explores as in training: mistakes show the memory policy how to recover."""
     recorder = Recorder(agent.spaces, 1, steps, from_reset=True)
+    explore, episode_start = agent.exploring(generator(seed, "exploration")), True
     with make_env() as env:
         observation = each(np.array, env.reset(seed=seed)[0])
         for step in range(1, steps + 1):
-            action = agent.act(stacked([observation]), deterministic=False)[0]
+            action = explore(stacked([observation]), episode_start)[0]
             following, reward, terminated, truncated, _ = env.step(action)
             recorder.add(
                 observations=observation,
@@ -26,6 +28,7 @@ def roll_out(agent: Agent, make_env: EnvFactory, steps: int, seed: int) -> Trans
                 timeouts=truncated and not terminated,
                 valid=True,
             )
-            observation = each(np.array, env.reset()[0] if terminated or truncated else following)
+            episode_start = terminated or truncated
+            observation = each(np.array, env.reset()[0] if episode_start else following)
             report_progress("rolling out", step, steps)
     return recorder.transitions()

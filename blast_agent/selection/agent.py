@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from torch import nn
 
 _ROWS_PER_PASS = 1024  # small enough for a layer's activations to stay in cache
+_IMAGES_PER_PASS = 128  # as floats, a thousand would take hundreds of megabytes
+
+# Takes a batch of one observation and whether it starts an episode, and gives its action.
+Explore = Callable[[Observations, bool], Array]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Agent:
     critic: Critic | None = None
     visited: Observations | None = None  # a sample of the states that its own episodes reach
     embed: Callable[[Observations], Any] | None = None  # its network's features, for images
+    explorer: Callable[[np.random.Generator], Explore] | None = None  # starts one rollout
 
     def features(self, observations: Observations) -> Array:
         """Coordinates in which to measure the distance between states.
@@ -59,8 +64,8 @@ class Agent:
         assert self.embed is not None
         passes = []
         with torch.inference_mode():
-            for start in range(0, length(observations), _ROWS_PER_PASS):
-                rows = slice(start, start + _ROWS_PER_PASS)
+            for start in range(0, length(observations), self._rows_per_pass):
+                rows = slice(start, start + self._rows_per_pass)
                 passes.append(self.embed(rows_of(observations, rows)))
         return torch.cat(passes).cpu().numpy()
 
@@ -75,10 +80,20 @@ class Agent:
         actions = np.empty(
             (length(observations), *self.spaces.action_shape), self.spaces.action_dtype
         )
-        for start in range(0, len(actions), _ROWS_PER_PASS):
-            rows = slice(start, start + _ROWS_PER_PASS)
+        for start in range(0, len(actions), self._rows_per_pass):
+            rows = slice(start, start + self._rows_per_pass)
             actions[rows] = self.actor(rows_of(observations, rows), deterministic)
         return actions
+
+    @property
+    def _rows_per_pass(self) -> int:
+        return _IMAGES_PER_PASS if self.spaces.has_images else _ROWS_PER_PASS
+
+    def exploring(self, rng: np.random.Generator) -> Explore:
+        """A function that acts through one rollout as the agent's algorithm does in training."""
+        if self.explorer:
+            return self.explorer(rng)
+        return lambda observations, episode_start: self.act(observations, deterministic=False)
 
     def predict(self, observations: Observations, state: Any = None) -> tuple[Array, None]:
         """`act`, in the form that evaluation expects of a policy. It keeps no state."""
@@ -93,7 +108,7 @@ class Agent:
         """
         import torch
 
-        per_pass = max(1, _ROWS_PER_PASS // actions.shape[1])
+        per_pass = max(1, self._rows_per_pass // actions.shape[1])
         values = np.empty(actions.shape[:2], np.float32)
         with torch.inference_mode():
             for start in range(0, len(actions), per_pass):
