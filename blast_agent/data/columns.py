@@ -1,68 +1,30 @@
-"""Columns in D4RL's layout, from any source, checked and turned into transitions."""
+"""Columns in D4RL's layout, checked against the spaces and turned into transitions."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from blast_agent.data.spaces import Part, Spaces, laid_out, stored_dtype
-from blast_agent.data.transitions import (
-    Array,
-    Observations,
-    Transitions,
-    each,
-    flat_columns,
-    no_probes,
+from blast_agent.data.continuity import without_resets
+from blast_agent.data.endings import find_endings
+from blast_agent.data.names import COMPLETE, LABELS
+from blast_agent.data.order import in_order
+from blast_agent.data.spaces import (
+    CONSTANT_ACTION_ROOM,
+    MAX_ENCODED_ACTION,
+    MAX_FEATURES,
+    Part,
+    Spaces,
+    laid_out,
 )
+from blast_agent.data.transitions import Array, Transitions, each, no_probes
 from blast_agent.errors import BlastError
-
-MAX_VALUES = 2_000_000_000  # in one dataset: 8 GB as float32
-REQUIRED = ("observations", "actions", "rewards", "terminals")
-_EXPORTED = {column.name for column in fields(Transitions)} - {"scores", "probe_actions"}
-_ALIASES = {"terminations": "terminals", "truncations": "timeouts"}
-_KNOWN = {*_EXPORTED, "timeouts", "breaks", "fragment_starts"}
-_MAX_ENCODED_ACTION = 1.001  # leaves room for rounding at the bounds
-
-
-def load_columns(source: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """Read the known columns into memory, and check them. `what` names the source in messages."""
-    lazy = {}
-    for key in source:
-        name = _ALIASES.get(key, key)
-        if name in _KNOWN:
-            lazy[name] = source[key]
-    for name in REQUIRED:
-        if name not in lazy:
-            raise BlastError(f"{what} has no {name!r}; it has {', '.join(map(str, source))}")
-    # An HDF5 dataset tells its shape without being read.
-    size = sum(math.prod(getattr(array, "shape", ())) for array in flat_columns(lazy).values())
-    if size > MAX_VALUES:
-        raise BlastError(f"{what} holds {size:,} values; the limit is {MAX_VALUES:,}")
-
-    columns: dict[str, Any] = each(np.asarray, lazy)
-    count = columns["rewards"].size
-    if count == 0:
-        raise BlastError(f"{what} has no rows")
-    for name, array in flat_columns(columns).items():
-        if array.dtype.kind not in "biuf":
-            raise BlastError(f"{what}: {name} holds {array.dtype}, not numbers")
-        if array.shape[:1] != (count,):
-            raise BlastError(
-                f"{what}: {name} has shape {array.shape}, but there are {count} rewards"
-            )
-        with np.errstate(over="ignore"):
-            bad = ~np.isfinite(array.astype(stored_dtype(array.dtype), copy=False))
-        if name != "episode_returns" and bad.any():
-            raise BlastError(f"{what}: {name} is NaN or infinite at row {np.argwhere(bad)[0, 0]}")
-    return columns
 
 
 def infer_spaces(columns: Mapping[str, Any]) -> Spaces:
     """Guess the spaces of data that has no environment.
 
-    Actions of one integer are discrete. Other actions are bounded by [-1, 1], widened to the data.
+    Actions of one integer are discrete. Other actions are bounded by their range in the data.
     """
     observations = columns["observations"]
     arrays = (
@@ -70,15 +32,51 @@ def infer_spaces(columns: Mapping[str, Any]) -> Spaces:
     )
     parts = tuple(Part.of_array(key, array.shape[1:], array.dtype) for key, array in arrays)
     actions = columns["actions"]
-    if actions.dtype.kind in "iu" and actions.size == len(actions):
-        return Spaces(parts=parts, action_count=int(actions.max()) + 1)
-    flat = actions.reshape(len(actions), -1)
+    if actions.dtype.kind in "biu" and actions.size == len(actions):
+        count = _action_count(actions)
+        return Spaces(parts=parts, action_count=count, actions_inferred=True)
+    low, high = _action_bounds(actions)
     return Spaces(
         parts=parts,
         action_shape=actions.shape[1:] or (1,),
-        action_low=np.minimum(flat.min(0), -1).tolist(),
-        action_high=np.maximum(flat.max(0), 1).tolist(),
+        action_low=low.tolist(),
+        action_high=high.tolist(),
+        actions_inferred=True,
     )
+
+
+def widened_for(spaces: Spaces, actions: Array) -> Spaces:
+    """Inferred `spaces` with room for `actions` too. Actions of another kind change nothing."""
+    if spaces.discrete:
+        if actions.size != len(actions) or (actions != actions.astype(np.int64)).any():
+            return spaces
+        return spaces.updated(action_count=max(spaces.action_count, _action_count(actions)))
+    low, high = _action_bounds(actions)
+    if len(low) != spaces.action_size:
+        return spaces
+    return spaces.updated(
+        action_low=np.minimum(low, spaces.action_low).tolist(),
+        action_high=np.maximum(high, spaces.action_high).tolist(),
+    )
+
+
+def _action_count(actions: Array) -> int:
+    least, most = int(actions.min()), int(actions.max())
+    if least < 0 or most >= MAX_FEATURES:
+        raise BlastError(
+            f"the actions are integers from {least} to {most}, but discrete actions count from 0 "
+            f"to at most {MAX_FEATURES - 1}: number them so, or if they are amounts, give them as "
+            "floats or give their environment"
+        )
+    return most + 1
+
+
+def _action_bounds(actions: Array) -> tuple[Array, Array]:
+    """Each entry's least and greatest value. One that never changes gets a little room."""
+    flat = actions.reshape(len(actions), -1).astype(np.float32)
+    low, high = flat.min(0), flat.max(0)
+    room = np.where(low == high, CONSTANT_ACTION_ROOM * np.maximum(np.abs(low), 1), 0)
+    return low - room, high + room
 
 
 def _shaped(array: Array, shape: tuple[int, ...], dtype: str, name: str) -> Array:
@@ -96,6 +94,8 @@ def _observations(column: Any, spaces: Spaces, name: str) -> Any:
     def shaped(part: Part, array: Array) -> Array:
         if part.image and array.dtype != np.uint8:
             raise BlastError(f"mismatched spaces: {name} hold images as {array.dtype}, not uint8")
+        if part.dtype != "float32" and array.dtype.kind == "f" and (array % 1).any():
+            raise BlastError(f"mismatched spaces: {name} hold fractions, and should be integers")
         if part.image and array.ndim == 4:
             array = laid_out(array, part.shape)
         return _shaped(array, part.shape, part.dtype, name)
@@ -108,7 +108,7 @@ def _actions(column: Array, spaces: Spaces, name: str) -> Array:
     if spaces.discrete:
         outside = ~np.isin(column, np.arange(spaces.action_count))
     else:
-        outside = np.abs(spaces.encode_actions(actions)) > _MAX_ENCODED_ACTION
+        outside = np.abs(spaces.encode_actions(actions)) > MAX_ENCODED_ACTION
     if outside.any():
         row = np.argwhere(outside)[0, 0]
         raise BlastError(
@@ -134,65 +134,34 @@ def _typed(name: str, column: Any, spaces: Spaces) -> Any:
         return _actions(column, spaces, name)
     if name in ("rewards", "returns_to_go", "episode_returns"):
         return _shaped(column, (), "float32", name)
-    if name in ("episodes", "steps"):
-        return _shaped(column, (), "int32", name)
+    if name in LABELS:
+        return _shaped(column, (), column.dtype.name, name)
     return _flags(column, name)
-
-
-def _timeouts_from_limit(terminals: Array, time_limit: int | None) -> Array:
-    """(N,) true at every `time_limit`-th row since the last terminal one."""
-    if time_limit is None:
-        raise BlastError(
-            "the data has neither next_observations nor timeouts, and no environment "
-            "gives a time limit, so its episodes cannot be told apart"
-        )
-    index = np.arange(len(terminals))
-    start = np.maximum.accumulate(np.where(np.roll(terminals, 1), index, 0))
-    return np.asarray((index - start + 1) % time_limit == 0)
-
-
-def _discontinuities(observations: Observations, next_observations: Observations) -> Array:
-    """(N,) true where a row's observation is not the next observation of the row before."""
-
-    def differs(own: Array, following: Array) -> Array:
-        unequal = own != np.roll(following, 1, axis=0)
-        return np.asarray(unequal.reshape(len(own), -1).any(axis=1))
-
-    by_part = flat_columns({"differs": each(differs, observations, next_observations)})
-    jumps = np.asarray(np.logical_or.reduce(list(by_part.values())))
-    jumps[0] = False  # it has no row before it
-    return jumps
 
 
 def to_transitions(
     columns: Mapping[str, Any], spaces: Spaces, time_limit: int | None = None
 ) -> Transitions:
-    """Turn columns of consecutive steps into rows, inferring next observations and timeouts.
+    """Turn columns of steps into rows, inferring their order, endings and next observations.
 
-    `time_limit` is needed only when the columns have neither of those.
+    `time_limit` is the environment's, and is used where the columns do not show time limits.
     """
     typed = {name: _typed(name, column, spaces) for name, column in columns.items()}
-    if typed.keys() >= _EXPORTED:  # an export of ours: its rows are already complete
-        probes = no_probes(len(typed["rewards"]))
-        return Transitions(**{name: typed[name] for name in _EXPORTED}, probe_actions=probes)
+    if typed.keys() >= COMPLETE:
+        complete = {name: typed[name] for name in COMPLETE}
+        complete |= {name: typed[name].astype(np.int32) for name in ("episodes", "steps")}
+        return Transitions(**complete, probe_actions=no_probes(len(typed["rewards"])))
 
+    typed = without_resets(in_order(typed, time_limit))
+    endings = find_endings(typed, time_limit)
     observations = typed["observations"]
-    terminals = typed["terminals"]
-    timeouts = typed.get("timeouts")
-    breaks = typed.get("breaks", np.zeros_like(terminals))
     if "next_observations" in typed:
         next_observations = typed["next_observations"]
         next_observed = typed.get("next_observed")
-        jumps = _discontinuities(observations, next_observations)
-        breaks = breaks | jumps
-        if timeouts is None:
-            timeouts = np.roll(jumps, -1) & ~terminals
     else:
-        if timeouts is None:
-            timeouts = _timeouts_from_limit(terminals, time_limit)
         # The next row holds the next observation, except at the end of an episode or of the data.
         next_observations = each(lambda array: np.roll(array, -1, axis=0), observations)
-        next_observed = ~(terminals | timeouts | np.roll(breaks, -1))
+        next_observed = ~(endings.terminals | endings.timeouts | np.roll(endings.breaks, -1))
         next_observed[-1] = False
 
     rows = Transitions.from_steps(
@@ -200,10 +169,10 @@ def to_transitions(
         actions=typed["actions"],
         rewards=typed["rewards"],
         next_observations=next_observations,
-        terminals=terminals,
-        timeouts=timeouts,
-        breaks=breaks,
-        fragment_starts=typed.get("fragment_starts"),
+        terminals=endings.terminals,
+        timeouts=endings.timeouts,
+        breaks=endings.breaks,
+        fragment_starts=endings.fragment_starts,
         next_observed=next_observed,
     )
     if not len(rows):

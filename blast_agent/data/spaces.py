@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 MAX_FEATURES = 4096
 MAX_IMAGE_BYTES = 2**18
 IMAGE_FEATURES = 64  # the output size of the memory policy's convolutions
+MAX_ENCODED_ACTION = 1.001  # leaves room for rounding at the bounds
+CONSTANT_ACTION_ROOM = 1e-4  # the relative half range inferred for an action that never changes
+PROBE_SCALE = 127  # an encoded action in [-1, 1] times this fits in an int8
 
 
 def stored_dtype(dtype: Any) -> str:
@@ -100,6 +103,7 @@ class Spaces(Schema):
     action_low: tuple[float, ...] = ()
     action_high: tuple[float, ...] = ()
     action_count: int = 0  # 0 when actions are continuous
+    actions_inferred: bool = False  # from data alone, so the real ones may range more widely
     frame_stack: int = 1  # `parts` describe the whole stack
 
     @classmethod
@@ -136,9 +140,40 @@ class Spaces(Schema):
         return f"observations {', '.join(map(str, self.parts))}{stack} and {actions}"
 
     def require(self, other: "Spaces", what: str) -> None:
-        """Raise unless `other` matches. `what` names its owner in the message."""
-        if str(other) != str(self):
-            raise BlastError(f"mismatched spaces: {what} has {other}, and should have {self}")
+        """Raise unless `other` matches. `what` names its owner in the message.
+
+        Actions that were inferred match any that include them.
+        """
+        may_widen = self.actions_inferred and other._includes_actions_of(self)
+        expected = self.with_actions_of(other) if may_widen else self
+        if str(other) != str(expected):
+            wider = ", or a wider range of actions" if self.actions_inferred else ""
+            raise BlastError(
+                f"mismatched spaces: {what} has {other}, and should have {self}{wider}"
+            )
+
+    def _includes_actions_of(self, other: "Spaces") -> bool:
+        if self.discrete or other.discrete:
+            return self.action_count >= other.action_count > 0
+        if self.action_size != other.action_size:
+            return False
+        bounds = np.array([other.action_low, other.action_high])
+        centre, half_range = np.array(self._centre_and_half_range)
+        room = 2 * CONSTANT_ACTION_ROOM * np.maximum(np.abs(bounds), 1)
+        return bool((np.abs(bounds - centre) <= half_range * MAX_ENCODED_ACTION + room).all())
+
+    def with_actions_of(self, other: "Spaces") -> "Spaces":
+        """These observations, and the actions of `other`."""
+        return other.updated(parts=self.parts, frame_stack=self.frame_stack)
+
+    def converted_probes(self, probe_actions: Array, encoded_in: "Spaces") -> Array:
+        """(N, probes, action_size) bytes of the same actions, encoded for these spaces instead."""
+        count, probes, size = probe_actions.shape
+        if probe_actions.size == 0:
+            return np.zeros((count, probes, self.action_size if size else 0), np.int8)
+        actions = encoded_in.decode_actions(probe_actions.reshape(-1, size) / PROBE_SCALE)
+        encoded = self.encode_actions(actions).clip(-1, 1).reshape(count, probes, -1)
+        return np.asarray((encoded * PROBE_SCALE).round(), np.int8)
 
     @property
     def discrete(self) -> bool:
