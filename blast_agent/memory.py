@@ -4,21 +4,23 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from blast_agent.core.commit import compact
+from blast_agent.core.exported import additions
 from blast_agent.core.intake import DEFAULT_ROLLOUT_STEPS, Sources
 from blast_agent.core.promotion import Retrained
-from blast_agent.core.tasks import TaskEnvFactory, plan_task
+from blast_agent.core.tasks import TaskEnvFactory, known_spaces, plan_task
 from blast_agent.core.tuning import Tuned, read_history
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError, FolderBusyError, ReadOnlyError, unknown
 from blast_agent.policy import export
+from blast_agent.policy.export import Buffer
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import waiting
 from blast_agent.recipe import PAPER
@@ -34,6 +36,7 @@ from blast_agent.selection.weights import Weights
 from blast_agent.settings import ConsolidationSettings, Settings
 from blast_agent.store.files import staged, unlinked, write_durably
 from blast_agent.store.records import PolicyRecord, Returns, TaskRecord, heuristic_names
+from blast_agent.store.widening import widen_actions
 from blast_agent.tuning.posterior import DEFAULT_BETA, Posterior
 
 
@@ -186,13 +189,15 @@ class Memory:
         task_params: Mapping[str, Any] | None = None,
         reference: float | None = None,
         trust_pickle: bool = False,
+        scaled_actions: bool | None = None,
         **settings: Any,
     ) -> TaskRecord:
         """Consolidate a dataset, or an agent's rollout, as a task. Bad input changes nothing.
 
-        :param data: A path, arrays, a Minari dataset or a replay buffer. Without it, `agent` is
-            rolled out in `env`.
-        :param name: The task's name. A known name extends that task.
+        :param data: A path, arrays, a table, episodes or a replay buffer, as in docs/data.md.
+            Without it, `agent` is rolled out in `env`.
+        :param name: The task's name. A known name extends that task. The tasks of an export that
+            holds several keep their own names, and the last one is returned.
         :param env: What the task is measured on: an id, an `EnvDescription`, an environment or a
             function that makes one.
         :param agent: An SB3 model or its file. Without one, CQL is fitted to the data.
@@ -201,17 +206,21 @@ class Memory:
         :param task_params: JSON that is stored with the task, and given to `env_factory`.
         :param reference: The return that counts as 1.
         :param trust_pickle: Allows a `.pkl` as `data`, although loading it can run any code.
+        :param scaled_actions: Whether a replay buffer holds its actions scaled to [-1, 1], as SB3's
+            learners store them. By default their range tells.
         :param settings: Those of docs/settings.md.
         """
         scheduler, supplies = self._scheduler, self._scheduler.supplies
         resolved, methods = resolve(settings)
         factory = self._env_factory or supplies.factory
         planned = plan_task(name, env, task_params, reference, factory)
-        sources = Sources(data, agent, vec_normalize, rollout_steps, trust_pickle)
+        sources = Sources(data, agent, vec_normalize, rollout_steps, trust_pickle, scaled_actions)
         jobs = self._jobs(resolved)
         scheduler.finish_inbox()
         with scheduler.command(), waiting(f"Adding {name!r}"):
-            jobs.add(planned, sources, resolved, methods)
+            added = additions(planned, sources, resolved, given(settings).keys())
+            jobs.add(added, methods)
+            name = added[-1].planned.task.name
             supplies.add_functions(methods.heuristics, {methods.pruner_name: methods.pruner})
             if planned.env:
                 supplies.add_environment(name, planned.env)
@@ -328,11 +337,17 @@ class Memory:
             chosen = self.policy(policy)
             chosen = chosen.for_task(task) if task else chosen
         if "hdf5" in formats:
-            tasks = self.tasks
-            self._require_consolidated()
-            buffer = {t.name: self.transitions(t.name) for t in self._require_tasks(tasks)}
+            buffer = self._exported_buffer()
         with waiting("Exporting"), staged(Path(out)) as scratch:
             return export.write_all(scratch, formats, chosen, buffer)
+
+    def _exported_buffer(self) -> Buffer:
+        self._require_tasks(self.tasks)
+        self._require_consolidated()
+        with self._folder.read() as catalog:
+            rows = {task.name: catalog.kept_rows(task) for task in catalog.tasks}
+            records = [task.model_dump(mode="json", exclude={"pool"}) for task in catalog.tasks]
+            return Buffer(catalog.spaces, rows, records)
 
     def report(
         self,
@@ -384,7 +399,7 @@ class Memory:
         from blast_agent.sb3.warm_start import distil
 
         policy = self.policy()
-        policy.spaces.in_sb3.require(Spaces.of(model, policy.spaces.frame_stack), "the model")
+        self._take_spaces_of(model)
         rows = self.transitions(task)
         with waiting("Teaching the model"):
             distil(model, policy.for_task(task) if task else policy, rows, updates, generator(seed))
@@ -413,6 +428,17 @@ class Memory:
         with self._folder.read() as catalog:
             summary = summarise(catalog, writer_of(self.path), policy, returns)
         return summary | {"problems": self.problems}
+
+    def _take_spaces_of(self, model: Any) -> None:
+        """Refuse a model with other spaces. Its actions replace any that were inferred."""
+        with self._folder.read() as catalog:
+            spaces = known_spaces(catalog) or catalog.spaces
+        own = Spaces.of(model, spaces.frame_stack)
+        spaces.in_sb3.require(own, "the model")
+        if spaces.actions_inferred:
+            # If the folder cannot be written now, the model's first task widens it.
+            with suppress(FolderBusyError, ReadOnlyError), self._scheduler.command():
+                self._scheduler.writer.commit(partial(widen_actions, spaces=own))
 
     def _require_tasks(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
         if not tasks:

@@ -16,7 +16,7 @@ def add(
     folder: Folder,
     data: Annotated[
         str | None,
-        Argument(help="HDF5, .npz, a Minari folder, minari:ID or a saved replay buffer."),
+        Argument(help="HDF5, .npz, CSV, Parquet, a Minari folder, minari:ID or a replay buffer."),
     ] = None,
     *,
     name: Annotated[str, Option(help="The task's name. A known name extends that task.")],
@@ -39,6 +39,13 @@ def add(
     trust_pickle: Annotated[
         bool, Option("--trust-pickle", help="Allow a .pkl, which can run code.")
     ] = False,
+    scaled_actions: Annotated[
+        bool | None,
+        Option(
+            "--scaled-actions/--unscaled-actions",
+            help="Whether a replay buffer's actions are scaled to -1 to 1, if that is unclear.",
+        ),
+    ] = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -59,6 +66,7 @@ def add(
             rollout_steps=rollout_steps,
             reference=reference,
             trust_pickle=trust_pickle,
+            scaled_actions=scaled_actions,
             **parsed_settings(flags),
         )
     show(memory.status(), as_json)

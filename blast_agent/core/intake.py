@@ -8,10 +8,11 @@ from typing import Any
 from blast_agent.core.consolidation import Experience
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.tasks import PlannedTask, check_env, check_settings
-from blast_agent.data.columns import infer_spaces, to_transitions
+from blast_agent.data.columns import infer_spaces, to_transitions, widened_for
 from blast_agent.data.datasets import Dataset, read_dataset
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.guard import TaskEnv
+from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
 from blast_agent.sb3.agents import AgentFile, AgentSnapshot
 from blast_agent.sb3.normalisation import Normalisation
@@ -32,6 +33,13 @@ class Sources:
     vec_normalize: str | os.PathLike[str] | None
     rollout_steps: int
     trust_pickle: bool
+    scaled_actions: bool | None = None
+
+    def dataset(self) -> Dataset | None:
+        """`data`, which is read now unless it has been."""
+        if self.data is None or isinstance(self.data, Dataset):
+            return self.data
+        return read_dataset(self.data, self.trust_pickle, self.scaled_actions)
 
 
 def _agent_source(sources: Sources) -> AgentSource | None:
@@ -49,16 +57,52 @@ def _agent_source(sources: Sources) -> AgentSource | None:
     return snapshot
 
 
-def _spaces(known: Spaces | None, dataset: Dataset | None, agent: Any) -> Spaces:
+def _described_spaces(
+    folder_spaces: Spaces | None, env: EnvSnapshot | None, dataset: Dataset | None
+) -> Spaces | None:
+    """The most trustworthy source comes first: the folder, the environment, then the dataset.
+
+    Actions that were only inferred give way to real ones.
+    """
+    if folder_spaces and not folder_spaces.actions_inferred:
+        return folder_spaces
+    if env:
+        described, what = env.inspect()[0], "the environment"
+    elif dataset and dataset.spaces:
+        described, what = dataset.spaces, "the data"
+    else:
+        return folder_spaces
+    if folder_spaces is None:
+        return described
+    if described.actions_inferred:
+        return folder_spaces
+    folder_spaces.require(described, what)
+    return folder_spaces.with_actions_of(described)
+
+
+def _with_agent(known: Spaces | None, dataset: Dataset | None, agent: Any) -> Spaces:
     """The `known` spaces, which the agent must have too, or else those of the data and agent."""
-    likely = known or infer_spaces(dataset.columns if dataset else {})
+    likely = known
+    if likely is None:
+        columns = dataset.columns if dataset else {}
+        # The agent knows whether integers are discrete actions.
+        likely = infer_spaces(columns | {"actions": columns["actions"].astype("float32")})
     if isinstance(agent, AgentFile):
-        likely = agent.acting_in(likely)
-    elif agent is not None:
-        likely = Spaces.of(agent, likely.frame_stack)
-    if known:
-        known.in_sb3.require(likely.in_sb3, "the agent")
-    return known or likely
+        own = agent.acting_in(likely).updated(actions_inferred=False)
+    else:
+        own = Spaces.of(agent, likely.frame_stack)
+    if known is None:
+        return own
+    known.in_sb3.require(own.in_sb3, "the agent")
+    return known.with_actions_of(own) if known.actions_inferred else known
+
+
+def _without_agent(known: Spaces | None, dataset: Dataset) -> Spaces:
+    spaces = known or infer_spaces(dataset.columns)
+    for name in ("actions", "local_actions"):
+        if spaces.actions_inferred and name in dataset.columns:
+            spaces = widened_for(spaces, dataset.columns[name])
+    return spaces
 
 
 def gather(
@@ -69,8 +113,6 @@ def gather(
     folder_spaces: Spaces | None,
 ) -> Experience:
     task, env = planned.task, planned.env
-    # The most trustworthy source of the spaces comes first: folder, environment, then dataset.
-    known = folder_spaces or (env.inspect()[0] if env else None)
     agent = _agent_source(sources)
     if sources.data is None and not (agent and env):
         raise BlastError("give data, or an agent and an environment to roll it out in")
@@ -78,11 +120,13 @@ def gather(
         raise BlastError(
             f"rollout steps must be from 1 to {MAX_ROLLOUT_STEPS:,}, not {sources.rollout_steps}"
         )
-    dataset = None
-    if sources.data is not None:
-        dataset = read_dataset(sources.data, sources.trust_pickle)
-        known = known or dataset.spaces
-    spaces = _spaces(known, dataset, agent if isinstance(agent, AgentFile) else sources.agent)
+    dataset = sources.dataset()
+    known = _described_spaces(folder_spaces, env, dataset)
+    if dataset and agent is None:
+        spaces = _without_agent(known, dataset)
+    else:
+        model_or_file = agent if isinstance(agent, AgentFile) else sources.agent
+        spaces = _with_agent(known, dataset, model_or_file)
     check_settings(settings, spaces)
     time_limit = check_env(env, spaces, task.name) if env else None
     return Experience(

@@ -83,9 +83,11 @@ def check_same_task(known: Task, task: Task) -> None:
 
 def known_spaces(catalog: Catalog) -> Spaces | None:
     """The spaces of the folder's tasks, pending or not, if it has any."""
-    if catalog.tasks:
-        return catalog.spaces
-    return next((entry.spaces for entry in catalog.pending), None)
+    stored = catalog.spaces if catalog.tasks else None
+    if stored and not stored.actions_inferred:
+        return stored
+    # A pending task has a learner's spaces, so its actions are the real ones.
+    return next((entry.spaces for entry in catalog.pending), stored)
 
 
 def check_task(catalog: Catalog, task: Task, spaces: Spaces) -> None:

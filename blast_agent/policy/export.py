@@ -6,14 +6,14 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blast_agent.data.spaces import Part
+from blast_agent.data.spaces import Part, Spaces
 from blast_agent.data.transitions import Array, Transitions, flat_columns
 from blast_agent.errors import BlastError, unknown
 from blast_agent.policy.memory_policy import MemoryPolicy
@@ -24,6 +24,15 @@ if TYPE_CHECKING:
 FILES = {"onnx": "policy.onnx", "torch": "policy.pt2", "hdf5": "buffer.hdf5"}
 MANIFEST = "manifest.json"
 _EXAMPLE_BATCH_SIZE = 2  # torch.export would treat a size of 1 as fixed
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """The global buffer, with what `add` needs to restore its tasks."""
+
+    spaces: Spaces
+    rows: Mapping[str, Transitions]  # by task
+    records: Sequence[Mapping[str, Any]]  # as JSON, in the same order
 
 
 def check_request(formats: Sequence[str], out: Path) -> None:
@@ -69,7 +78,7 @@ def write_all(
     out: Path,
     formats: Sequence[str],
     policy: MemoryPolicy | None,
-    buffer: Mapping[str, Transitions] | None,
+    buffer: Buffer | None,
 ) -> dict[str, Any]:
     """Write what is given into the folder `out`, with the manifest, which is also returned."""
     manifest: dict[str, Any] = {"files": {name: FILES[name] for name in formats}}
@@ -139,19 +148,25 @@ def _trace(policy: MemoryPolicy) -> "torch.export.ExportedProgram":
     return torch.export.export(Program().eval(), inputs, dynamic_shapes=(input_shapes,))
 
 
-def _write_buffer(tasks: Mapping[str, Transitions], out: Path) -> None:
+def _write_buffer(buffer: Buffer, out: Path) -> None:
     """Write the rows as HDF5 in D4RL's layout, with this package's other columns beside it."""
     import h5py
 
+    tasks = buffer.rows
     rows = Transitions.concatenate(list(tasks.values()))
     sizes = [len(task_rows) for task_rows in tasks.values()]
     task_ids = np.repeat(np.arange(len(tasks), dtype=np.int32), sizes)
     extra_columns = {"timeouts": _timeouts(rows, task_ids), "task_ids": task_ids}
     columns = flat_columns(rows.columns() | extra_columns)
-    del columns["probe_actions"]  # the probes' states cannot be rebuilt without the run folder
+    del columns["probe_actions"]  # tasks differ in their number of probes, so each has its array
+    for number, task_rows in enumerate(tasks.values()):
+        if task_rows.probe_actions.size:
+            columns[f"probe_actions/{number}"] = task_rows.probe_actions
     # Through a Python file, so that a full disk raises a plain `OSError`.
     with (out / FILES["hdf5"]).open("x+b") as stream, h5py.File(stream, "w") as file:
         file.attrs["tasks"] = json.dumps(list(tasks))
+        file.attrs["records"] = json.dumps(buffer.records)
+        file.attrs["spaces"] = buffer.spaces.model_dump_json()
         for name, array in columns.items():
             file.create_dataset(name, data=array)
 

@@ -8,14 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from blast_agent.core import loop, tuning
-from blast_agent.core.commit import Basis, add_trials, consolidate_to_files
+from blast_agent.core.commit import Basis, SavedRevision, add_trials, consolidate_to_files
 from blast_agent.core.consolidation import Experience, Revision
 from blast_agent.core.curves import CurvePoint, measure_point
 from blast_agent.core.evaluation import Environments, play_tasks
-from blast_agent.core.intake import Sources, gather
+from blast_agent.core.exported import Addition, check_restorable, restore_to_files
+from blast_agent.core.intake import gather
 from blast_agent.core.promotion import Retrained, Verdict
 from blast_agent.core.retention import normalised, regressions
-from blast_agent.core.tasks import PlannedTask, check_same_task, known_spaces
+from blast_agent.core.tasks import check_same_task, known_spaces, stored_env
 from blast_agent.core.training import TrainingJob, train
 from blast_agent.core.tuning import Search, Tuned
 from blast_agent.core.workers import Workers
@@ -35,6 +36,7 @@ from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import InboxEntry, Returns, Task, heuristic_names
+from blast_agent.store.widening import widen_actions
 
 _LONGEST_NAME_STEM = 180  # leaves room for a step within a task's name
 
@@ -144,23 +146,56 @@ class Jobs:
             self.report(task.name, "its rows are consolidated without its agent", error)
             self._add_revision(basis, replace(experience, snapshots=()), entry)
 
-    def add(
-        self, planned: PlannedTask, sources: Sources, settings: Settings, methods: Methods
-    ) -> None:
-        folder, task = self.writer.folder, planned.task
+    def add(self, additions: Sequence[Addition], methods: Methods) -> None:
+        for addition in additions[1:]:  # a fault in any of them is found before the first commit
+            self._gather(addition, methods)
+        for addition in additions:
+            basis, experience = self._gather(addition, methods)
+            if addition.restorable and not experience.earlier:
+                saved = restore_to_files(addition.restorable, experience, self.writer.folder.arrays)
+                self._commit_revision(basis, experience, saved, None)
+            else:
+                self._add_revision(basis, experience, None)
+
+    def _gather(self, addition: Addition, methods: Methods) -> tuple[Basis, Experience]:
+        folder, planned, settings = self.writer.folder, addition.planned, addition.settings
         basis, earlier, spaces = Basis({}, Weights()), None, None
         if folder.exists():
             with folder.read() as catalog:
-                basis, earlier = Basis.of(catalog), _earlier_revision(catalog, task)
+                basis, earlier = Basis.of(catalog), _earlier_revision(catalog, planned.task)
                 settings, spaces = _under_folder_budget(catalog, settings), known_spaces(catalog)
         if earlier and not planned.env:
             planned = replace(planned, env=self.supplies.snapshot(earlier.record, self.factory))
-        experience = gather(planned, sources, settings, methods, spaces)
-        self._add_revision(basis, replace(experience, earlier=earlier), None)
+        elif not planned.env and not addition.restorable:  # an export may describe one
+            planned = replace(planned, env=stored_env(planned.task, self.factory))
+        experience = gather(planned, addition.sources, settings, methods, spaces)
+        if addition.restorable:
+            check_restorable(addition.restorable, experience)
+        return basis, replace(experience, earlier=earlier)
+
+    def _inferred_spaces(self) -> Spaces | None:
+        """The folder's spaces, if a new task may still widen their actions."""
+        if not self.writer.folder.exists():
+            return None
+        with self.writer.folder.read() as catalog:
+            return catalog.spaces if catalog.tasks and catalog.spaces.actions_inferred else None
 
     def _add_revision(self, basis: Basis, experience: Experience, entry: InboxEntry | None) -> None:
+        earlier = experience.earlier
+        if earlier and (inferred := self._inferred_spaces()):
+            probes = experience.spaces.converted_probes(earlier.pool.probe_actions, inferred)
+            pool = replace(earlier.pool, probe_actions=probes)
+            experience = replace(experience, earlier=replace(earlier, pool=pool))
         files = self.writer.folder.arrays
         saved = self.workers.run(partial(consolidate_to_files, experience, basis.weights, files))
+        self._commit_revision(basis, experience, saved, entry)
+
+    def _commit_revision(
+        self, basis: Basis, experience: Experience, saved: SavedRevision, entry: InboxEntry | None
+    ) -> None:
+        # Only now, so that a task that fails to consolidate widens nothing.
+        if self._inferred_spaces() not in (None, experience.spaces):
+            self.writer.commit(partial(widen_actions, spaces=experience.spaces), basis)
         self.writer.add_revision(basis, experience, saved, entry)
 
     # From the global buffer to the memory policy

@@ -216,7 +216,15 @@ class Catalog:
     def load_policy(self, record: PolicyRecord) -> MemoryPolicy:
         arrays = upgraded_policy(self.arrays.load(record.file, f"policy {record.id}"))
         kind = TransformerPolicy if record.recipe.algo == "dt" else MemoryPolicy
-        return kind(self.spaces, record.recipe.context, record.tasks, arrays, record.id)
+        spaces = record.spaces or self.spaces
+        return kind(spaces, record.recipe.context, record.tasks, arrays, record.id)
+
+    def put_policy(self, record: PolicyRecord) -> None:
+        """Replace the record of the policy with this id."""
+        self._sql(
+            "UPDATE policies SET record = ? WHERE json_extract(record, '$.id') = ?",
+            (record.model_dump_json(), record.id),
+        )
 
     def forget_old_policies(self) -> None:
         self._sql("DELETE FROM policies WHERE id < (SELECT max(id) FROM policies)")

@@ -113,6 +113,7 @@ class PolicyRecord(Schema):
     seed: int
     returns: dict[str, Returns]  # on episodes that had no part in choosing it
     stand_ins: dict[str, float] = Field(default_factory=dict)  # for tasks that were not played
+    spaces: Spaces | None = None  # those that it was trained in, if the folder's have since changed
 
 
 class TrialRecord(Schema):
