@@ -164,7 +164,7 @@ def table_of(observations=("obs_0", "obs_1"), following=("next_obs_0", "next_obs
 def write_csv(path, table, **dialect):
     with path.open("w", newline="", encoding="utf-8-sig") as file:
         writer = csv.writer(file, **dialect)
-        writer.writerows([table, *zip(*table.values(), strict=True), [""] * len(table)])
+        writer.writerows([table, *zip(*table.values(), strict=True), [""] * len(table), [" "]])
     return path
 
 
@@ -204,7 +204,8 @@ def test_keyed_observations_in_a_table(tmp_path):
     [
         (table_of(), {"delimiter": ";"}, "commas between columns"),
         (table_of() | {"reward": ["1", "", *DATA["rewards"][2:]]}, {}, "'reward' is empty.*row 1"),
-        (table_of() | {"reward": ["1,5", *DATA["rewards"][1:]]}, {}, "'reward'.*point.*1,5"),
+        (table_of() | {"reward": ["1,5", *DATA["rewards"][1:]]}, {}, "'reward'.*plain.*1,5"),
+        ({name: [] for name in table_of()}, {}, "no rows"),
         (table_of(("obs_0", "obs_2")), {}, "lacks a numbered column"),
         (table_of() | {"Reward": DATA["rewards"]}, {}, "'Reward' twice"),
     ],

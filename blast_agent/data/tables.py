@@ -33,9 +33,13 @@ def read_table(source: Any, what: str) -> dict[str, Any]:
     except (pyarrow.ArrowException, UnicodeError) as error:
         cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
         raise BlastError(f"cannot read {what}: {cause!r}. {_expected(source)}".strip()) from error
-    if len(headers) < 2:
-        raise BlastError(f"{what} has only the column {listed(headers)}. {_expected(source)}")
-    return _named_arrays(_without_empty_rows(table), what)
+    if len(headers) < 2 or not any(map(_split, headers)):
+        message = f"{what} has no observations, actions or rewards; it has {listed(headers)}"
+        raise BlastError(f"{message}. {_expected(source)}".strip())
+    table = _without_empty_rows(table)
+    if table.num_rows == 0:
+        raise BlastError(f"{what} has no rows")
+    return _named_arrays(table, what)
 
 
 def _expected(source: Any) -> str:
@@ -57,7 +61,11 @@ def _read_file(path: Path) -> Any:
                 raise BlastError(f"{path} holds {size:,} values; the limit is {MAX_VALUES:,}")
             return file.read()
     # NumPy breaks a long array's text into lines, and pandas writes that into a cell.
-    parsing = csv.ParseOptions(delimiter="\t" if suffix == ".tsv" else ",", newlines_in_values=True)
+    parsing = csv.ParseOptions(
+        delimiter="\t" if suffix == ".tsv" else ",",
+        newlines_in_values=True,
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+    )
     converting = csv.ConvertOptions(strings_can_be_null=True)
     return csv.read_csv(path, parse_options=parsing, convert_options=converting)
 
@@ -188,7 +196,7 @@ def _parsed(column: Any, what: str) -> Any:
     text = compute.utf8_lower(compute.utf8_trim_whitespace(column))
     if compute.all(compute.is_in(text, pyarrow.array(["true", "false"]))).as_py():
         return compute.equal(text, "true")
-    with explained(f"{what} should hold numbers, with a decimal point"):
+    with explained(f"{what} should hold plain numbers, such as -1234.5"):
         if not compute.all(compute.starts_with(text, "[")).as_py():
             return text.cast(pyarrow.float64())
         entries = compute.split_pattern_regex(compute.utf8_trim(text, "[] "), r"[,\s]+")
