@@ -205,7 +205,8 @@ class Memory:
         :param rollout_steps: Without `data`, the rows for the agent to generate.
         :param task_params: JSON that is stored with the task, and given to `env_factory`.
         :param reference: The return that counts as 1.
-        :param trust_pickle: Allows a `.pkl` as `data`, although loading it can run any code.
+        :param trust_pickle: Allows a `.pkl` as `data`, or an agent's file with classes of its own,
+            although loading either can run any code.
         :param scaled_actions: Whether a replay buffer holds its actions scaled to [-1, 1], as SB3's
             learners store them. By default their range tells.
         :param settings: Those of docs/settings.md.
@@ -329,7 +330,7 @@ class Memory:
         :param out: A folder that holds no export yet. A failure leaves no file in it.
         :param formats: Any of `onnx`, `torch` and `hdf5`.
         :param policy: The id of the policy; by default one that covers every task.
-        :param task: The task to fix, for a policy with `context="task"`.
+        :param task: Tells the policy its task, as `for_task` does.
         """
         export.check_request(formats, Path(out))
         chosen, buffer = None, None

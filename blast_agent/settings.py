@@ -85,7 +85,8 @@ class ConsolidationSettings(Schema):
         default=False, description="Also keep each whole local buffer and its agent, for compare."
     )
     budget: Budget | None = Field(
-        default=None, description="A bound on the memory, in rows (100k) or bytes (50MB); none lifts it."
+        default=None,
+        description="A bound on the memory, in rows (100k) or bytes (50MB); none lifts it.",
     )
     heuristics: Annotated[tuple[str, ...], Field(min_length=1)] = Field(
         default=HEURISTIC_NAMES,

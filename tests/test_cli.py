@@ -4,7 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import DEADLINE, QUICK, ROOT, TINY, steered, cli, cli_json, expert_data, logged, python
+from support import DEADLINE, QUICK, ROOT, TINY, cli, cli_json, expert_data, logged, python, steered
 
 from blast_agent import Memory
 from blast_agent.settings import Settings

@@ -37,7 +37,10 @@ def add(
     ] = 50_000,
     reference: Annotated[float | None, Option(help="The return that counts as 1.")] = None,
     trust_pickle: Annotated[
-        bool, Option("--trust-pickle", help="Allow a .pkl, which can run code.")
+        bool,
+        Option(
+            "--trust-pickle", help="Allow a .pkl or an agent's own classes, which can run code."
+        ),
     ] = False,
     scaled_actions: Annotated[
         bool | None,
@@ -88,7 +91,9 @@ def export(
         str, Option("--format", metavar="LIST", help="Which to write.")
     ] = "onnx,torch,hdf5",
     policy: PolicyId = None,
-    task: Annotated[str | None, Option(help="For a policy trained with --context task.")] = None,
+    task: Annotated[
+        str | None, Option(help="Tell the policy its task, as --context task needs.")
+    ] = None,
     env_factory: EnvFactory = None,
     as_json: Json = False,
 ) -> None:

@@ -10,7 +10,7 @@ from blast_agent.core.local_policy import Snapshot, StateLog, best_snapshot
 from blast_agent.data.episodes import best_episodes, sample, windows
 from blast_agent.data.hashes import digest, fingerprints
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Observations, Transitions, flat_columns, rows_of
+from blast_agent.data.transitions import Array, Observations, Transitions, rows_of
 from blast_agent.envs.guard import TaskEnv
 from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.progress import report_progress

@@ -1,7 +1,7 @@
 """Whatever `Memory.add` is given, checked and put into one form."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
 from blast_agent.sb3.agents import AgentFile, AgentSnapshot
-from blast_agent.sb3.normalisation import Normalisation
 from blast_agent.selection.agent import AgentSource
 from blast_agent.selection.methods import Methods
 from blast_agent.settings import Settings
@@ -48,13 +47,10 @@ def _agent_source(sources: Sources) -> AgentSource | None:
     if agent is None:
         return None
     if isinstance(agent, str | os.PathLike):
-        return AgentFile.at(Path(agent).expanduser(), statistics)
+        return AgentFile.at(Path(agent).expanduser(), statistics, trust=sources.trust_pickle)
     if not hasattr(agent, "policy_class"):
         raise BlastError(f"an agent is an SB3 model or its file, not a {type(agent).__name__}")
-    snapshot = AgentSnapshot.of(agent)
-    if statistics:
-        return replace(snapshot, normalisation=Normalisation.read(statistics))
-    return snapshot
+    return AgentSnapshot.with_statistics(agent, statistics)
 
 
 def _described_spaces(

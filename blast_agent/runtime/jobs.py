@@ -329,7 +329,7 @@ class Jobs:
         files = []
         for position, (name, env) in enumerate(self._playable(policy, settings).items(), 1):
             files.append(video.video_path(directory, position, name))
-            player = policy.for_task(name)
+            player = policy.as_deployed_in(name)
             self.workers.run(partial(video.record, player, env, files[-1], derive(seed, "video")))
         return files
 

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
 
-
 def parts_of(observation_space: Any) -> dict[str | None, Any]:
     """The space of each key of a `Dict`. Any other space has the one key None."""
     return dict(getattr(observation_space, "spaces", {None: observation_space}))

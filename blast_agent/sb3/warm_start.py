@@ -10,6 +10,7 @@ import torch
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.functional import cross_entropy, mse_loss
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions, rows_of
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.sb3.normalisation import Normalisation
@@ -26,7 +27,9 @@ def distil(
     discrete = policy.spaces.discrete
     actions = policy.act_on(rows)
     if not discrete and network.squash_output:
-        actions = policy.spaces.encode_actions(actions)
+        actions = Spaces.of(model).encode_actions(
+            actions
+        )  # its range may be wider than the policy's
     labels = torch.as_tensor(actions, device=model.device)
 
     observations = rows.observations

@@ -9,12 +9,11 @@ from functools import cache
 
 import numpy as np
 
-from blast_agent.data.spaces import Part, Spaces
+from blast_agent.data.spaces import PROBE_SCALE, Part, Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, length
 from blast_agent.selection.agent import Agent
 
 _NOISE_SCALE = 0.25  # a typical displacement, in standard deviations of the task's observations
-_BYTE_SCALE = 127  # an encoded action in [-1, 1] times this fits in an int8
 _DISPLACEMENT_COUNT = 4093
 
 
@@ -83,7 +82,7 @@ def probe(agent: Agent, observations: Observations, spread: Sequence[float], cou
     spaces = agent.spaces
     actions = np.empty((length(observations), count, spaces.action_size), np.int8)
     for i, moved in enumerate(probed_observations(observations, spaces, spread, count)):
-        actions[:, i] = (spaces.encode_actions(agent.act(moved)) * _BYTE_SCALE).round()
+        actions[:, i] = (spaces.encode_actions(agent.act(moved)) * PROBE_SCALE).round()
     return actions
 
 
@@ -96,7 +95,7 @@ def labelled_states(
     """
     count = rows.probe_actions.shape[1]
     probed = probed_states(rows.observations, spaces, spread, count)
-    labels = (rows.probe_actions[:, i] / np.float32(_BYTE_SCALE) for i in range(count))
+    labels = (rows.probe_actions[:, i] / np.float32(PROBE_SCALE) for i in range(count))
     return (
         np.vstack([spaces.features(rows.observations), *probed]),
         np.vstack([spaces.encode_actions(rows.local_actions), *labels]),

@@ -10,6 +10,7 @@ from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import StreamPosition
+from blast_agent.store.widening import widen_actions
 from blast_agent.stream.checkpoints import read_checkpoint
 from blast_agent.stream.definition import Learner, Stream
 
@@ -81,6 +82,7 @@ def take_up(
     def store_plan(catalog: Catalog) -> None:
         if catalog.tasks:
             catalog.spaces.require(spaces, "the stream")
+            widen_actions(catalog, spaces)
         catalog.set("stream", plan)
         catalog.set("spaces", spaces)
         catalog.set("settings", settings)
