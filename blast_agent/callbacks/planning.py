@@ -98,7 +98,7 @@ class Planner:
         self._planned = self._plan_in_training(f"{self._name}-{step}", params, reference)
 
     def labels(self, infos: Sequence[Mapping[str, Any]]) -> list[Label]:
-        """The next step's label in each environment. One whose `info` lacks the key keeps its last."""
+        """The next step's label in each environment. An `info` without the key keeps the last."""
         key, every = self._rule.boundary_key, self._rule.boundary_every
         if every:
             label = str(self._steps // every)

@@ -73,6 +73,8 @@ class Writer:
         change = partial(changes.add_revision, experience=experience, saved=saved, entry=entry)
         with self._turn:
             step, deleted = self.commit(change, basis)
+            if not saved.new_rows and not deleted:
+                return
             with self.folder.read() as catalog:
                 if deleted:
                     message = f"the budget of {catalog.budget} deleted {deleted:,} rows"
