@@ -76,6 +76,10 @@ _TRANSFORMER = Recipe(updates=3000, actor_learning_rate=1e-3, batch_size=64, act
 def recipe_for(name: str, choices: dict[str, Any]) -> Recipe:
     """The preset for recipe `name` and the chosen `algo`, with the user's other `choices`."""
     algo = choices.get("algo", "cql")
+    if name != "paper" and algo == "cql" and choices.get("anchor") == 0:
+        # Anchored CQL's few small updates only refine a cloned policy, and cannot train a new one.
+        algo = "plain-cql"
+        choices = choices | {"algo": algo}
     anchored = algo in ("cql", "bc")
     if name == "paper":
         preset = PAPER

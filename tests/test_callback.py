@@ -13,8 +13,15 @@ from stable_baselines3.common.callbacks import (
     EvalCallback,
 )
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
-from support import TINY, Witness, assert_witnessed, logged, make_slider
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
+from support import TINY, Witness, assert_witnessed, logged, make_slider, steered
 
 from blast_agent import BlastCallback, BlastError, Memory
 
@@ -246,3 +253,51 @@ def test_a_diverged_learner_is_named_and_its_rows_are_kept(tmp_path):
     model.learn(60, [ConvertCallback(diverge), blast])
     assert np.isfinite(blast.memory.transitions().local_actions).all()
     assert "diverged" in blast.memory.problems[0]
+
+
+class SaysOnlyDone(DummyVecEnv):
+    def step_wait(self):
+        observations, rewards, dones, infos = super().step_wait()
+        return observations, rewards, dones, [{} for _ in infos]
+
+
+def test_terminal_rows_are_kept_without_their_final_observation(tmp_path):
+    model = steered(SaysOnlyDone([make_slider] * 2))
+    callback = BlastCallback(tmp_path, **EVERY_ROW)
+    model.learn(200, callback)
+    with callback.memory as memory:
+        rows = memory.transitions()
+    assert len(rows) == 200
+    assert rows.terminals.sum() == model.replay_buffer.dones.sum() == 10
+    assert (rows.next_observed == ~rows.terminals).all()
+    ends = rows[rows.terminals]
+    assert (ends.next_observations == ends.observations).all()
+
+
+def test_a_time_limit_with_a_clipped_final_observation_loses_only_that_row(tmp_path):
+    env = VecNormalize(witnessed(), clip_obs=1e-6)
+    callback = BlastCallback(tmp_path, **EVERY_ROW)
+    steered(env, gain=0).learn(100, callback)
+    with callback.memory as memory:
+        rows = memory.transitions()
+    assert len(rows) == 95 and rows.next_observed.all()
+    assert_witnessed(rows, log_in(env))
+
+
+@pytest.mark.parametrize("vectorised", [False, True])
+def test_eval_env_leaves_the_training_monitors_file_alone(tmp_path, vectorised):
+    path = tmp_path / "monitor.csv"
+
+    def make_env():
+        if vectorised:
+            return VecMonitor(DummyVecEnv([make_slider]), str(path))
+        return Monitor(make_slider(), str(path))
+
+    model = steered(make_env()).learn(100)
+    earlier = path.read_text()
+    callback = BlastCallback(tmp_path / "run", eval_env=make_env, **EVERY_ROW)
+    model.learn(200, callback, reset_num_timesteps=False)
+    with callback.memory as memory:
+        assert memory.tasks[0].reference is not None
+    assert path.read_text().startswith(earlier)
+    assert len(path.read_text().splitlines()) == 2 + 300 // 20

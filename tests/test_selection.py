@@ -201,6 +201,10 @@ def test_the_paper_recipe_is_the_papers():
     assert (recipe.candidate_every, recipe.episodes) == (2_000, 100)
 
 
+def test_no_anchor_is_plain_cql():
+    assert resolve({"anchor": 0})[0].training == resolve({"algo": "plain-cql"})[0].training
+
+
 @given(st.integers(1, 300), st.sampled_from(list(pruners.PRUNERS)), st.integers(0, 99))
 def test_windows_are_kept_whole_but_for_the_last(keep, pruner, seed):
     rows = to_transitions(expert_data(steps=300), Spaces.of(make_slider()))

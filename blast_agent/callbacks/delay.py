@@ -15,7 +15,7 @@ from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.recorder import Step
 
 _BLOCK_ROWS = 100
-_DETECTOR_COLUMNS = ("observations", "actions", "rewards", "next_observations", "valid")
+_DETECTOR_COLUMNS = ("observations", "actions", "rewards", "next_observations", "next_observed")
 
 
 class DelayedSteps:
@@ -49,7 +49,7 @@ class DelayedSteps:
         block = [{name: one[name] for name in _DETECTOR_COLUMNS} for one in self._block]
         self._block = []
         columns = each(lambda *steps: np.concatenate(steps), *block)
-        usable = columns["valid"] & finite_rows(columns)
+        usable = columns["next_observed"] & finite_rows(columns)
         if not usable.any():
             return False
         rows = self.detector.rows_since_change(rows_of(columns, usable))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue
@@ -100,4 +99,4 @@ class EnvDescription(Schema):
         name = self.id.rpartition(":")[2]
         if name not in gymnasium.registry or "/" in json.dumps(self.kwargs):
             return None
-        return partial(EnvDescription.make, self.model_copy(update={"id": name}))
+        return self.model_copy(update={"id": name}).make

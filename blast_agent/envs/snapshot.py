@@ -16,6 +16,8 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import each
+from blast_agent.envs.description import EnvDescription
+from blast_agent.envs.monitors import without_monitor_files
 from blast_agent.errors import BlastError, explained
 from blast_agent.seeds import global_seed
 
@@ -146,7 +148,12 @@ class EnvSnapshot:
         for registration in self.registrations:
             _register(registration)
         source = pickle.loads(self.pickled)
-        env = _single(source(*deepcopy(self.arguments)) if callable(source) else source)
+        if isinstance(getattr(source, "__self__", None), EnvDescription):
+            source = source()  # it has no monitor, so a worker need not import SB3 and torch
+        elif callable(source):
+            with without_monitor_files():
+                source = source(*deepcopy(self.arguments))
+        env = _single(source)
         return _FrameStack(env, self.frame_stack) if self.frame_stack > 1 else env
 
     def inspect(self) -> tuple[Spaces, int | None]:

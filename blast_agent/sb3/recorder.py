@@ -1,6 +1,7 @@
 """The local buffer: steps of side-by-side environments, taken down as they happen."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from blast_agent.data.transitions import (
 )
 
 Step = dict[str, Any]  # the recorder's columns, with a row for each environment
+
+_FLAGS = ("terminals", "timeouts", "next_observed", "valid", "resets")
 
 
 class Recorder:
@@ -47,13 +50,14 @@ class Recorder:
                 "next_observations": observations(),
                 "actions": ring(spaces.action_shape, spaces.action_dtype),
                 "rewards": ring((), "float32"),
-                **{flag: ring((), "bool") for flag in ("terminals", "timeouts", "valid", "resets")},
+                **{flag: ring((), "bool") for flag in _FLAGS},
             }
         )
 
     def add(self, **step: Any) -> None:
         """One value of each column for each environment; rows that are not `valid` are left out."""
         step.setdefault("resets", self._just_reset)
+        step.setdefault("next_observed", True)
         self._just_reset = False
         for name, values in flat_columns(step).items():
             self._rings[name][self.count % self._length] = values
@@ -91,10 +95,12 @@ class Recorder:
         valid &= finite
         # Each environment's first row follows nothing, and neither does the row after a gap.
         firsts = np.arange(len(valid)) % max(steps, 1) == 0
-        resets = columns.pop("resets")
+        resets, next_observed = columns.pop("resets"), columns.pop("next_observed")
         breaks = firsts | resets | ~np.roll(valid, 1)
         after_end = np.roll(columns["terminals"] | columns["timeouts"], 1) & ~firsts
         fragments = breaks & ~resets & ~after_end
-        return Transitions.from_steps(
+        rows = Transitions.from_steps(
             **rows_of(columns, valid), breaks=breaks[valid], fragment_starts=fragments[valid]
         )
+        # Given this column, `from_steps` would copy every observation.
+        return replace(rows, next_observed=next_observed[valid])

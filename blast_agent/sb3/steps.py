@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from blast_agent.data.spaces import Spaces, laid_out
-from blast_agent.data.transitions import Array, each
+from blast_agent.data.transitions import Array, each, rows_of
 from blast_agent.envs.snapshot import NORMALISING_WRAPPERS
 from blast_agent.errors import BlastError
 
@@ -83,7 +83,7 @@ class StepReader:
         next_observations = self._observations
         dones = variables["dones"]
         timeouts = np.zeros(len(dones), bool)
-        valid = np.ones(len(dones), bool)
+        next_observed = np.ones(len(dones), bool)
         if dones.any():
             # Where an episode ended, `new_obs` already holds the start of the next one.
             next_observations = each(np.array, next_observations)
@@ -92,9 +92,9 @@ class StepReader:
                 timeouts[index] = info.get("TimeLimit.truncated", False)
                 final = self._final_observation(info)
                 if final is None:
-                    valid[index] = False
-                else:
-                    each(partial(_set_row, index), next_observations, final)
+                    next_observed[index] = False
+                    final = rows_of(observations, index)
+                each(partial(_set_row, index), next_observations, final)
 
         normaliser = self._normaliser
         return {
@@ -104,7 +104,9 @@ class StepReader:
             "rewards": normaliser.get_original_reward() if normaliser else variables["rewards"],
             "terminals": dones & ~timeouts,
             "timeouts": timeouts,
-            "valid": valid,
+            "next_observed": next_observed,
+            # Nothing is bootstrapped from a terminal row, so it needs no next observation.
+            "valid": next_observed | ~timeouts,
         }
 
     def close(self) -> None:

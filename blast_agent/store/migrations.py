@@ -134,7 +134,11 @@ def upgraded_learner(learned: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_checkpoint(columns: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 3, snapshots of the learner are named by their rank, and have no step."""
+    """Up to format 3, snapshots of the learner are named by their rank, and have no step.
+
+    A step without its next observation is only marked as not valid.
+    """
+    columns["rings"].setdefault("next_observed", columns["rings"]["valid"])
     places = [place for place in ("third", "second", "best") if place in columns]
     for number, place in enumerate(places):
         columns[f"snapshot{number}"] = columns.pop(place)
