@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from support import TINY, Slider, expert_data, make_slider
 
 from blast_agent import BlastCallback, BlastError, Memory
@@ -320,3 +320,22 @@ def test_stochastic_policies_are_only_sampled(tmp_path, algorithm):
     with global_seed(0):
         expected = [model.predict(np.array([0.1, 0.2]))[0].item() for _ in range(20)]
     assert actions == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_frame_stacked_agent_is_added_with_its_own_environment(tmp_path, saved):
+    def make_env():
+        return VecFrameStack(DummyVecEnv([make_slider]), 3)
+
+    model = PPO("MlpPolicy", make_env(), seed=0)
+    model.save(tmp_path / "agent")
+    given = {"agent": tmp_path / "agent.zip", "env": make_env}
+    if not saved:
+        given = {"agent": model, "env": model.env}
+    with Memory(tmp_path / "run") as memory:
+        memory.add(name="a", rollout_steps=100, prune=0, **given, **TINY)
+        rows = memory.transitions()
+    assert rows.observations.shape == (100, 6)
+    assert (rows.next_observations[:, :4] == rows.observations[:, 2:]).all()
+    expected = model.predict(rows.observations, deterministic=True)[0]
+    assert rows.local_actions == pytest.approx(expected, abs=1e-4)

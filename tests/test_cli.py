@@ -227,3 +227,10 @@ def test_quick_commands_import_nothing_heavy(trained_folder, command):
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in modules
     assert not modules & {"torch", "gymnasium", "scipy", "tensorboard", "loky"}
+
+
+def test_a_later_task_whose_physics_has_no_effect_is_refused_before_training(tmp_path):
+    tasks = ["--env", "Swimmer-v5", "--gravity", "earth,moon", "--steps", 100]
+    refused = cli("run", *tasks, "--out", tmp_path / "run", status=2)
+    assert "gravity has no effect on Swimmer" in refused.stderr
+    assert not (tmp_path / "run").exists()

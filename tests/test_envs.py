@@ -56,6 +56,30 @@ def test_physics_that_an_environment_lacks_is_refused():
         EnvDescription(id="Pendulum-v1", friction=2).make()
 
 
+@pytest.mark.parametrize("change", [{"gravity": "moon"}, {"friction": 0.5}])
+@pytest.mark.parametrize("body", ["Swimmer", "Reacher", "InvertedPendulum", "Hopper", "Ant"])
+def test_a_change_is_refused_exactly_when_the_body_cannot_feel_it(body, change):
+    def end_position(description):
+        with description.make() as env:
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            for _ in range(100):
+                env.step(env.action_space.sample())
+            return env.unwrapped.data.qpos.copy()
+
+    stock, changed = EnvDescription(id=f"{body}-v5"), EnvDescription(id=f"{body}-v5", **change)
+    if np.allclose(end_position(stock), end_position(changed)):
+        with pytest.raises(BlastError, match=f"has no effect on {body}"):
+            EnvSnapshot.of(changed.make).inspect()
+    else:
+        assert EnvSnapshot.of(changed.make).inspect() == EnvSnapshot.of(stock.make).inspect()
+
+
+def test_the_bodys_own_physics_may_be_spelled_out():
+    swimmer = EnvDescription(id="Swimmer-v5", gravity="earth", friction=1, mass=2)
+    assert EnvSnapshot.of(swimmer.make).inspect()[1] == 1000
+
+
 def test_a_snapshot_keeps_hand_made_changes_and_binds_lambdas_early():
     env = gym.make("Hopper-v5")
     env.unwrapped.model.opt.gravity[2] = -3

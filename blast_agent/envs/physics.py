@@ -1,5 +1,6 @@
 """Changes of gravity, mass and friction that outlast copying, pickling and `gym.make(spec)`."""
 
+import copy
 from operator import attrgetter
 from typing import Any
 
@@ -36,6 +37,29 @@ def _read(simulator: Any, path: str) -> Any:
     return attrgetter(path)(simulator)
 
 
+def _feels_gravity(model: Any) -> bool:
+    """Whether gravity moves any joint, in a pose that is not a balanced one."""
+    import mujoco
+
+    model = copy.copy(model)
+    model.opt.gravity[:] = [0, 0, -1]
+    at_rest = mujoco.MjData(model)
+    at_rest.qpos += np.random.default_rng(0).uniform(-0.5, 0.5, model.nq)
+    mujoco.mj_fwdPosition(model, at_rest)
+    mujoco.mj_fwdVelocity(model, at_rest)
+    return not np.allclose(at_rest.qfrc_bias, 0, atol=1e-12)
+
+
+def _can_touch(model: Any) -> bool:
+    """Whether MuJoCo looks for contact between any two shapes that can move apart."""
+    compatible = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+    bodies = model.body_weldid[model.geom_bodyid]
+    return bool(model.npair or model.nflex or (compatible & (bodies[:, None] != bodies)).any())
+
+
+_HAS_EFFECT = {"gravity": _feels_gravity, "friction": _can_touch}
+
+
 class Physics(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
     """Sets gravity, in m/s², and scales the masses and the friction. None changes nothing."""
 
@@ -54,6 +78,7 @@ class Physics(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConst
         attributes = _attributes(env.unwrapped)
         # Absolute values, so that applying them again after a copy does not compound the scales.
         self._values: dict[str, Any] = {}
+        self._changed: set[str] = set()
         for quantity, amount in changes.items():
             if amount is None:
                 continue
@@ -69,7 +94,19 @@ class Physics(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConst
                     self._values[path] = [0, 0, -amount]
                 else:
                     self._values[path] = amount
+                if not np.allclose(self._values[path], _read(env.unwrapped, path)):
+                    self._changed.add(quantity)
         self._apply()
+
+    def require_effect(self) -> None:
+        """Refuse a change that this body cannot feel, as it would make two tasks of one world."""
+        simulator: Any = self.env.unwrapped
+        if _attributes(simulator) is not _MUJOCO:
+            return
+        for quantity, has_effect in _HAS_EFFECT.items():
+            if quantity in self._changed and not has_effect(simulator.model):
+                body = type(simulator).__name__
+                raise BlastError(f"{quantity} has no effect on {body}: change its mass instead")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copied MuJoCo environment is rebuilt from its XML file, without our changes.

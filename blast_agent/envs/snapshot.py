@@ -71,6 +71,14 @@ def _single(made: Any) -> Env:
     return env
 
 
+def _frames_stacked(made: Any) -> int:
+    while "venv" in vars(made):
+        if type(made).__name__ == "VecFrameStack":
+            return int(made.stacked_obs.n_stack)
+        made = made.venv
+    return 1
+
+
 def time_limit(env: Env) -> int | None:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, TimeLimit):
@@ -84,7 +92,7 @@ class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env, frames: int):
         super().__init__(env)
-        self._frames = frames
+        self.frames = frames
         self._recent: list[Any] = []
 
         def widen(box: Any) -> gymnasium.spaces.Box:
@@ -101,7 +109,7 @@ class _FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         frame, info = self.env.reset(**options)
-        self._recent = [each(np.zeros_like, frame)] * self._frames
+        self._recent = [each(np.zeros_like, frame)] * self.frames
         return self._push(frame), info
 
     def step(self, action: Any) -> Any:
@@ -134,7 +142,7 @@ class EnvSnapshot:
     pickled: bytes
     registrations: tuple[bytes, ...]
     arguments: tuple[Any, ...] = ()  # for a pickled function
-    frame_stack: int = 1
+    frame_stack: int | None = None  # None stacks as many frames as the source does
 
     @classmethod
     def of(cls, source: Any) -> Self:
@@ -142,7 +150,8 @@ class EnvSnapshot:
         file = io.BytesIO()
         with explained("cannot copy the environment; pass a function that makes it"):
             _WholeStatePickler(file).dump(source if callable(source) else _single(source))
-        return cls(file.getvalue(), _own_registrations())
+        frames = None if callable(source) else _frames_stacked(source)
+        return cls(file.getvalue(), _own_registrations(), frame_stack=frames)
 
     def __call__(self) -> Env:
         for registration in self.registrations:
@@ -154,10 +163,14 @@ class EnvSnapshot:
             with without_monitor_files():
                 source = source(*deepcopy(self.arguments))
         env = _single(source)
-        return _FrameStack(env, self.frame_stack) if self.frame_stack > 1 else env
+        frames = self.frame_stack or _frames_stacked(source)
+        return _FrameStack(env, frames) if frames > 1 else env
 
     def inspect(self) -> tuple[Spaces, int | None]:
-        """Build it here, once, for its spaces and its limit on an episode's steps."""
+        """Build it here, once, to check it. Returns its spaces and its limit on steps."""
         with global_seed(0), explained("cannot make the evaluation environment"), self() as env:
-            found = Spaces.of(env, self.frame_stack), time_limit(env)
+            if env.has_wrapper_attr("require_effect"):
+                env.get_wrapper_attr("require_effect")()
+            frames = env.frames if isinstance(env, _FrameStack) else 1
+            found = Spaces.of(env, frames), time_limit(env)
         return found

@@ -9,6 +9,7 @@ import gymnasium
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.description import EnvDescription
+from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
 from blast_agent.stream.definition import StreamTask
 
@@ -44,8 +45,7 @@ def common_spaces(visits: Sequence[StreamTask]) -> Spaces:
     descriptions = {task.name: task.description for task in visits}
     common = None
     for name, description in descriptions.items():
-        with description.make() as env:
-            spaces = Spaces.of(env)
+        spaces, _ = EnvSnapshot.of(description.make).inspect()
         if common is None:
             common = spaces
         common.require(spaces, f"task {name!r}")
