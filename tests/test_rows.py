@@ -27,6 +27,15 @@ def test_extending_prunes_only_the_new_rows(tmp_path, compacted):
     assert kept < set(memory.transitions().rewards.tolist())
 
 
+def test_a_task_in_pieces_keeps_as_many_rows_as_in_one(tmp_path):
+    model = steered()
+    for steps in (106, 1, 107, 86):
+        callback = BlastCallback(tmp_path, "a", prune=0.9, retrain="never", **TINY)
+        model.learn(steps, callback, reset_num_timesteps=False)
+    with callback.memory as memory:
+        assert (memory.tasks[0].rows_seen, len(memory.transitions())) == (300, 30)
+
+
 def test_keep_caps_the_selection_and_leaves_the_pool(tmp_path):
     memory = Memory(tmp_path)
     memory.add(expert_data(steps=400), name="a", prune=0, **PLAIN)

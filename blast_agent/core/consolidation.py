@@ -137,6 +137,9 @@ def sample_pool(experience: Experience, rows: Transitions, rng: np.random.Genera
     # A job that restarts from the same seed takes the same steps again.
     new = new[~np.isin(fingerprints(new), fingerprints(earlier.pool))].in_memory()
     new = replace(new, episodes=new.episodes + record.episodes_seen)
+    # Rounding each piece of a task alone would add up the errors.
+    before = record.rows_seen
+    new_keep = settings.rows_to_keep(before + len(rows)) - settings.rows_to_keep(before)
     keep = record.rows_kept + min(new_keep, len(new))
     if settings.keep:
         keep = min(settings.keep, record.pool_rows + len(new))
