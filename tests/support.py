@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -209,6 +210,19 @@ def cli(*arguments, status=0, cwd="."):
     # A busy machine can add lines of progress to any command.
     messages = [line for line in stderr.getvalue().splitlines(True) if not is_progress(line)]
     return SimpleNamespace(stdout=stdout.getvalue(), stderr="".join(messages))
+
+
+@contextmanager
+def ctrl_c_at(stage, step):
+    """Interrupts a stream that runs in this process, when its progress reaches that step."""
+
+    def interrupt(current_stage, done, total):
+        if (current_stage, done) == (stage, step):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("blast_agent.stream.runner.report_progress", interrupt)
+        yield
 
 
 def is_progress(line):

@@ -1,7 +1,6 @@
 """Boundaries that nobody announces, tasks that return, and physics that drift."""
 
 import random
-import signal
 
 import gymnasium as gym
 import numpy as np
@@ -10,17 +9,16 @@ import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
 from support import (
-    DEADLINE,
     TINY,
     Witness,
     another_process,
     assert_witnessed,
     at_steps,
+    cli,
     cli_json,
+    ctrl_c_at,
     expert_data,
     make_slider,
-    running,
-    wait_for,
 )
 
 from blast_agent import BlastCallback, BlastError, Memory
@@ -165,6 +163,16 @@ def test_a_visit_that_drifts_through_a_known_task_extends_it(first, last, name):
     assert recognise(spaces, 0, visit.model_arrays(), pools) == name
 
 
+def test_a_resumed_detector_has_learned_as_long_as_one_that_never_stopped():
+    spaces = Spaces.of(make_slider())
+    rows = to_transitions(expert_data(steps=1500), spaces)
+    live, resumed = Detector(spaces, 1, 0), Detector(spaces, 1, 0)
+    for start in range(0, 1500, 100):
+        live.rows_since_change(rows[start : start + 100].columns())
+    resumed.catch_up(rows[: live.model_arrays()["row_count"][0]].columns())
+    assert resumed.model_arrays()["update_count"] == live.model_arrays()["update_count"] > 0
+
+
 def test_detection_goes_with_no_other_kind_of_boundary(tmp_path):
     with pytest.raises(BlastError, match="neither"):
         BlastCallback(tmp_path, boundaries="detect", boundary_every=10)
@@ -176,7 +184,6 @@ STREAM = """
 env = "Pendulum-v1"
 steps = 6000
 boundaries = "detect"
-checkpoint_seconds = 0.5
 order = ["earth", "moon", "earth"]
 [learner]
 net_arch = [8]
@@ -196,12 +203,11 @@ gravity = "moon"
 def test_a_stream_with_hidden_boundaries_resumes_and_loses_no_step(tmp_path):
     (tmp_path / "stream.toml").write_text(STREAM)
     arguments = ["run", "stream.toml", "--out", "run", "--resume"]
-    with running(["-m", "blast_agent", *arguments], tmp_path) as process:
-        folder = RunFolder(tmp_path / "run")
-        wait_for(folder, lambda catalog: catalog.tasks, process)
-        wait_for(folder, lambda catalog: catalog.checkpoint.visit == 2, process)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(DEADLINE) == 130
+    # Detection is statistical, so a stop that went by the clock would test other steps each time.
+    with ctrl_c_at("steps", 8500):
+        cli(*arguments, cwd=tmp_path, status=130)
+    with RunFolder(tmp_path / "run").read() as catalog:
+        assert catalog.checkpoint.visit == 2
     status = cli_json(*arguments, cwd=tmp_path)
     assert [(t["name"], t["revision"]) for t in status["tasks"]] == [("earth", 2), ("moon", 1)]
     assert [b["began"] for b in status["boundaries"]] == pytest.approx([6000, 12_000], abs=150)

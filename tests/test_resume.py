@@ -14,6 +14,7 @@ from support import (
     TINY,
     cli,
     cli_json,
+    ctrl_c_at,
     logged,
     python,
     running,
@@ -163,17 +164,11 @@ tasks = [{ gravity = "earth", steps = 60 }, { gravity = "moon", steps = 100 }]
 
 
 @pytest.fixture
-def stopped(tmp_path, monkeypatch):
+def stopped(tmp_path):
     """The arguments of a run that was stopped by Ctrl-C, 40 steps into its second visit."""
     (tmp_path / "stream.toml").write_text(SHORT)
     arguments = ["run", tmp_path / "stream.toml", "--out", tmp_path / "run", "--resume"]
-
-    def interrupt(stage, done, total):
-        if (stage, done) == ("2/2 moon", 30):
-            signal.raise_signal(signal.SIGINT)
-
-    with monkeypatch.context() as patch:
-        patch.setattr("blast_agent.stream.runner.report_progress", interrupt)
+    with ctrl_c_at("2/2 moon", 30):
         assert "--resume" in cli(*arguments, status=130).stderr
     with RunFolder(tmp_path / "run").read() as catalog:
         assert (catalog.checkpoint.visit, catalog.checkpoint.steps) == (2, 40)

@@ -50,9 +50,11 @@ class Detector:
         self._tallies: list[Array] = []  # of the errors on the latest held blocks
 
     def catch_up(self, columns: Mapping[str, Any]) -> None:
-        """Learn from rows that are known to be of this task."""
+        """Learn from rows that are known to be of this task, as long as if they came in blocks."""
         self._model.add(as_table(self._spaces, columns))
-        updates = int(self._model.row_count * _UPDATES_PER_ROW)
+        warm_up_rows = min(self._model.row_count, WARM_UP_ROWS)
+        later_rows = self._model.row_count - warm_up_rows
+        updates = int((_WARM_UP_FACTOR * warm_up_rows + later_rows) * _UPDATES_PER_ROW)
         self._model.train(min(updates, _MAX_CATCH_UP_UPDATES))
 
     def rows_since_change(self, columns: Mapping[str, Any]) -> int | None:
