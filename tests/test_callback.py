@@ -13,12 +13,10 @@ from stable_baselines3.common.callbacks import (
     EvalCallback,
 )
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
     VecFrameStack,
-    VecMonitor,
     VecNormalize,
 )
 from support import TINY, Witness, assert_witnessed, logged, make_slider, steered
@@ -172,7 +170,8 @@ def test_boundaries_from_info_follow_each_environment(tmp_path):
     assert all(task.local_returns for task in blast.memory.tasks)
 
 
-def test_boundaries_every_n_steps_and_by_call(tmp_path):
+@pytest.mark.parametrize("caller_comes_first", [False, True])
+def test_boundaries_every_n_steps_and_by_call(tmp_path, caller_comes_first):
     model, blast = (
         small(SAC, witnessed()),
         BlastCallback(tmp_path, "t", boundary_every=40, **EVERY_ROW),
@@ -182,7 +181,7 @@ def test_boundaries_every_n_steps_and_by_call(tmp_path):
     switch = ConvertCallback(
         lambda *_: model.num_timesteps != 10 or blast.boundary("after") or True
     )
-    model.learn(25, [blast, switch])
+    model.learn(25, [switch, blast] if caller_comes_first else [blast, switch])
     seen = {task.name: task.rows_seen for task in blast.memory.tasks}
     assert seen == {"t-0": 40, "t-1": 40, "t-2": 20, "before": 10, "after": 15}
 
@@ -223,7 +222,6 @@ def test_without_eval_env_it_trains_and_says_so_once(tmp_path, caplog):
     ("model", "options", "message"),
     [
         (lambda: RecurrentPPO("MlpLstmPolicy", make_slider()), {}, "recurrent"),
-        (lambda: small(PPO, VecFrameStack(VecNormalize(witnessed()), 2)), {}, "swap the two"),
         (lambda: small(SAC, gym.wrappers.NormalizeObservation(make_slider())), {}, "own units"),
         (lambda: small(SAC, witnessed()), {"eval_env": "Pendulum-v1"}, "mismatched spaces"),
     ],
@@ -282,22 +280,3 @@ def test_a_time_limit_with_a_clipped_final_observation_loses_only_that_row(tmp_p
         rows = memory.transitions()
     assert len(rows) == 95 and rows.next_observed.all()
     assert_witnessed(rows, log_in(env))
-
-
-@pytest.mark.parametrize("vectorised", [False, True])
-def test_eval_env_leaves_the_training_monitors_file_alone(tmp_path, vectorised):
-    path = tmp_path / "monitor.csv"
-
-    def make_env():
-        if vectorised:
-            return VecMonitor(DummyVecEnv([make_slider]), str(path))
-        return Monitor(make_slider(), str(path))
-
-    model = steered(make_env()).learn(100)
-    earlier = path.read_text()
-    callback = BlastCallback(tmp_path / "run", eval_env=make_env, **EVERY_ROW)
-    model.learn(200, callback, reset_num_timesteps=False)
-    with callback.memory as memory:
-        assert memory.tasks[0].reference is not None
-    assert path.read_text().startswith(earlier)
-    assert len(path.read_text().splitlines()) == 2 + 300 // 20

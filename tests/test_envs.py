@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +10,7 @@ from support import ROOT, make_slider, skip_without_its_extra
 
 from blast_agent import BlastError, EnvDescription
 from blast_agent.cli.streams import stream_from
+from blast_agent.data.spaces import Spaces
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.stream.definition import Stream, read_stream
 
@@ -103,8 +105,7 @@ def test_a_normalising_eval_env_is_unwrapped_or_refused():
 def test_evaluation_stacks_frames_as_sb3_does():
     theirs = VecFrameStack(DummyVecEnv([make_slider]), 3)
     theirs.seed(4)
-    snapshot = EnvSnapshot.of(make_slider)
-    ours = EnvSnapshot(snapshot.pickled, (), frame_stack=3)()
+    ours = replace(EnvSnapshot.of(make_slider), spaces=Spaces.of(theirs, 3))()
     assert (ours.reset(seed=4)[0] == theirs.reset()[0]).all()
     for _ in range(3):
         assert (ours.step(np.ones(1))[0] == theirs.step(np.ones((1, 1)))[0][0]).all()

@@ -23,7 +23,7 @@ from blast_agent.data.datasets import read_dataset
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions, flat_columns
 from blast_agent.sb3.agents import AgentFile, AgentSnapshot
-from blast_agent.sb3.normalisation import Normalisation
+from blast_agent.sb3.statistics_files import read_statistics
 
 SPACES = Spaces.of(make_slider())
 DATA = expert_data(steps=110)
@@ -252,7 +252,7 @@ def test_a_statistics_file_runs_no_code(tmp_path):
 
     (tmp_path / "stats.pkl").write_bytes(pickle.dumps(Planted()))
     with pytest.raises(BlastError, match="statistics"):
-        Normalisation.read(tmp_path / "stats.pkl")
+        read_statistics(tmp_path / "stats.pkl")
     assert not (tmp_path / "ran").exists()
 
 

@@ -19,6 +19,7 @@ from blast_agent.core.intake import DEFAULT_ROLLOUT_STEPS
 from blast_agent.core.tasks import TaskEnvFactory, check_settings
 from blast_agent.errors import BlastError
 from blast_agent.memory import Memory
+from blast_agent.policy.own_units import watch
 from blast_agent.precision import available_device
 from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
@@ -135,6 +136,8 @@ class BlastCallback(BaseCallback):
         """
         if self._planner.detecting:
             raise BlastError("with boundaries='detect', boundaries are not announced")
+        if self.recording and self.recording.is_behind:  # an earlier callback is calling
+            self.recording.add(self.locals)
         self._planner.announce(task, eval_env, task_params, reference)
         if self.recording:
             self.recording.end_visits()
@@ -151,6 +154,7 @@ class BlastCallback(BaseCallback):
         if settings.archive:
             stored(AgentSnapshot.of(model))  # refuses now what the archive could not hold
         spaces = training_spaces(self.training_env)
+        watch(model.get_vec_normalize_env())
         check_settings(settings, spaces)
         self._planner.start(spaces, self.training_env.num_envs)
         if model.tensorboard_log:
@@ -168,7 +172,8 @@ class BlastCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         assert self.recording is not None
-        self.recording.add(self.locals)
+        if self.recording.is_behind:
+            self.recording.add(self.locals)
         if self._signals.received:
             self._on_training_end()
         return self.recording.change is None

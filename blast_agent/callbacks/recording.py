@@ -88,6 +88,7 @@ class Recording:
         self._delayed: DelayedSteps | None = None
         self._visits: dict[Label, OpenVisit] = {}
         self._first_step = self._step = scheduler.clock()
+        self._model_steps = model.num_timesteps
         self._after_held_steps = False
         self.change: Boundary | None = None  # that ended a stream's visit
         self.held: list[Step] = []  # the steps since that change
@@ -108,6 +109,11 @@ class Recording:
         return self._learn_frame is not None and self._learn_frame not in frames
 
     @property
+    def is_behind(self) -> bool:
+        """Whether the model has taken a step that has not been added yet."""
+        return self._learn_frame is not None and self._model.num_timesteps != self._model_steps
+
+    @property
     def stream_visit(self) -> OpenVisit:
         return self._visits[None]
 
@@ -125,6 +131,7 @@ class Recording:
 
     def add(self, variables: dict[str, Any]) -> None:
         """Take one step from the local variables of SB3's loop."""
+        self._model_steps = self._model.num_timesteps
         try:
             step = self._reader.read(variables)
             if self._after_held_steps:  # a new learner has new environments

@@ -13,7 +13,9 @@ from blast_agent.data.datasets import Dataset, read_dataset
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.envs.vectorised import spaces_of
 from blast_agent.errors import BlastError
+from blast_agent.policy.own_units import watch
 from blast_agent.sb3.agents import AgentFile, AgentSnapshot
 from blast_agent.selection.agent import AgentSource
 from blast_agent.selection.methods import Methods
@@ -50,6 +52,7 @@ def _agent_source(sources: Sources) -> AgentSource | None:
         return AgentFile.at(Path(agent).expanduser(), statistics, trust=sources.trust_pickle)
     if not hasattr(agent, "policy_class"):
         raise BlastError(f"an agent is an SB3 model or its file, not a {type(agent).__name__}")
+    watch(agent.get_vec_normalize_env())
     return AgentSnapshot.with_statistics(agent, statistics)
 
 
@@ -86,7 +89,7 @@ def _with_agent(known: Spaces | None, dataset: Dataset | None, agent: Any) -> Sp
     if isinstance(agent, AgentFile):
         own = agent.acting_in(likely).updated(actions_inferred=False)
     else:
-        own = Spaces.of(agent, likely.frame_stack)
+        own = spaces_of(agent.env) if agent.env else Spaces.of(agent, likely.frame_stack)
     if known is None:
         return own
     known.in_sb3.require(own.in_sb3, "the agent")

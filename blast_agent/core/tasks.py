@@ -64,7 +64,7 @@ def stored_env(task: Task, factory: EnvSnapshot | None) -> EnvSnapshot | None:
 
 def check_env(env: EnvSnapshot, spaces: Spaces, task: str) -> int | None:
     """Refuse an environment that does not have these spaces. Returns its time limit in steps."""
-    own_spaces, time_limit = replace(env, frame_stack=spaces.frame_stack).inspect()
+    own_spaces, time_limit = replace(env, spaces=spaces).inspect()
     spaces.require(own_spaces, f"the environment of task {task!r}")
     return time_limit
 

@@ -32,7 +32,7 @@ def laid_out(images: Array, shape: tuple[int, ...]) -> Array:
 
     Arrays that are not images are returned as they are.
     """
-    if len(shape) != 3 or images.shape[-3:] == shape:
+    if len(shape) != 3 or images.ndim < 3 or images.shape[-3:] == shape:
         return images
     channels_first = np.moveaxis(images, -1, -3)
     if channels_first.shape[-3:] == shape:
@@ -228,6 +228,10 @@ class Spaces(Schema):
         if self.keyed:
             return {part.key: function(part, observations[part.key]) for part in self.parts}
         return function(self.parts[0], observations)
+
+    def laid_out(self, observations: Any) -> Any:
+        """Observations with each image's channels where these spaces have them."""
+        return self.map_parts(lambda part, array: laid_out(array, part.shape), observations)
 
     def features(self, observations: Any, xp: Any = np) -> Any:
         """A batch of observations as (N, feature_size) float32, with discrete entries one-hot.

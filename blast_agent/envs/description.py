@@ -76,9 +76,11 @@ class EnvDescription(Schema):
         """A new environment with these physics."""
         import gymnasium
 
+        from blast_agent.envs.isolation import log_mujoco_warnings_once
         from blast_agent.envs.physics import Physics
 
         suites.register()
+        log_mujoco_warnings_once()
         with explained(f"cannot make environment {self.id!r}"):
             env = gymnasium.make(
                 self.id, self.max_episode_steps, disable_env_checker=True, **self.kwargs
@@ -97,6 +99,8 @@ class EnvDescription(Schema):
 
         suites.register()
         name = self.id.rpartition(":")[2]
-        if name not in gymnasium.registry or "/" in json.dumps(self.kwargs):
+        # Without a version, Gymnasium takes the latest.
+        unversioned = {known.rpartition("-v")[0] for known in gymnasium.registry}
+        if name not in {*gymnasium.registry, *unversioned} or "/" in json.dumps(self.kwargs):
             return None
         return self.model_copy(update={"id": name}).make

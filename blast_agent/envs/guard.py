@@ -3,13 +3,17 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
+from gymnasium.wrappers import TimeLimit
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.envs.snapshot import Env, EnvSnapshot
+from blast_agent.envs.isolation import files_left_alone
+from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.envs.vectorised import Env, wrappers_of
 from blast_agent.errors import EnvError, describe
 
 # Is told which task's environment is in use (None for none), and within how many seconds it
@@ -48,6 +52,8 @@ class _Guarded(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._task = task
         self._episode_seconds = episode_seconds
         self._seconds_spent = 0.0
+        self._until_closed = ExitStack()
+        self._until_closed.enter_context(files_left_alone())
 
     def _timed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         start = time.monotonic()
@@ -79,7 +85,15 @@ class _Guarded(gymnasium.Wrapper[Any, Any, Any, Any]):
         try:
             self._timed(self.env.close)
         finally:
+            self._until_closed.close()
             _heartbeat.beat(None)
+
+
+def _limited_to(steps: int, env: Env) -> Env:
+    limits = [wrapper for wrapper in wrappers_of(env) if isinstance(wrapper, TimeLimit)]
+    for limit in limits:
+        limit._max_episode_steps = steps
+    return env if limits else TimeLimit(env, steps)
 
 
 @dataclass(frozen=True)
@@ -90,13 +104,16 @@ class TaskEnv:
     snapshot: EnvSnapshot
     spaces: Spaces
     episode_seconds: float
+    episode_steps: int | None = None  # in place of the environment's own time limit
 
     def __call__(self) -> Env:
         _heartbeat.beat(self.task, self.episode_seconds + _IMPORT_SECONDS)
         try:
-            env = replace(self.snapshot, frame_stack=self.spaces.frame_stack)()
+            env = replace(self.snapshot, spaces=self.spaces)()
             self.spaces.require(Spaces.of(env, self.spaces.frame_stack), "it")
         except Exception as error:
             _heartbeat.beat(None)
             raise EnvError(self.task, f"cannot be made: {describe(error)}") from error
+        if self.episode_steps:
+            env = _limited_to(self.episode_steps, env)
         return _Guarded(env, self.task, self.episode_seconds)

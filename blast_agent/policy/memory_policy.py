@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Observations, Transitions, each
+from blast_agent.data.transitions import Array, Observations, Transitions, each, length, rows_of
 from blast_agent.errors import BlastError, unknown
 from blast_agent.policy.belief import BELIEF_FLOOR, BELIEF_HIDDEN, task_log_odds, updated_belief
 from blast_agent.policy.network import actor_inputs, history_after, history_before, mlp_forward
+from blast_agent.policy.own_units import in_own_units
 from blast_agent.policy.vision import encode_images, vision_layers
 from blast_agent.recipe import Context, Recipe
 
@@ -64,15 +65,9 @@ class MemoryPolicy:
         :param deterministic: Ignored, since the policy is always deterministic.
         :return: The action or batch of actions, and the state to pass to the next call.
         """
-        observation = each(np.asarray, observation)
-        expected_shape = self.spaces.parts[0].shape
-        shape = self.spaces.first_array(observation).shape
-        is_single = shape == expected_shape
-        if not is_single and shape[1:] != expected_shape:
-            raise BlastError(f"got an observation of shape {shape}; the policy has {self.spaces}")
-
+        observations, is_single = self._as_batch(observation)
         if state is None:
-            batch_size = 1 if is_single else shape[0]
+            batch_size = length(observations)
             states = self._own.states
             if states is None or len(states) != batch_size:
                 states = np.zeros((batch_size, self.state_size), np.float32)
@@ -82,11 +77,24 @@ class MemoryPolicy:
             continuing = ~np.asarray(episode_start, bool).reshape(-1, 1)
             states = states * continuing
 
-        actions, next_states = self.step(observation, states)
+        actions, next_states = self.step(observations, states)
         self._own.states = next_states if state is None else None
         if is_single:
             actions = actions[0]
         return actions, (next_states,)
+
+    def _as_batch(self, observation: Observations) -> tuple[Observations, bool]:
+        """The batch in the units and layout of the rows, and whether it was one observation."""
+        spaces = self.spaces
+        observation = in_own_units(each(np.asarray, observation), spaces.frame_stack)
+        if spaces.has_images:
+            observation = spaces.laid_out(observation)
+        expected_shape, shape = spaces.parts[0].shape, spaces.first_array(observation).shape
+        if shape == expected_shape:
+            return rows_of(observation, np.newaxis), True
+        if shape[1:] != expected_shape:
+            raise BlastError(f"got an observation of shape {shape}; the policy has {spaces}")
+        return observation, False
 
     def reset(self) -> None:
         """Forget the episode so far, for a caller who passes no state to `predict`."""

@@ -43,8 +43,10 @@ def record(policy: MemoryPolicy, make_env: EnvFactory, path: Path, seed: int) ->
                 film.append_data(self.env.render())
             return self.env.step(action)
 
-    with explained(f"cannot record {path.name}"):
-        env = make_env()
+        def close(self) -> None:
+            """The environment is closed below."""
+
+    with explained(f"cannot record {path.name}"), make_env() as env:
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise BlastError(f"cannot record {path.name}: its environment renders no rgb_array")
         env.unwrapped.render_mode = "rgb_array"

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from blast_agent.data.normalisation import Normalisation
 from blast_agent.data.spaces import Part, Spaces, laid_out
 from blast_agent.data.transitions import Array, Observations
 from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.sb3.exploration import Exploration, Explorer
 from blast_agent.sb3.known_classes import refuse_unsupported
-from blast_agent.sb3.normalisation import Normalisation
 from blast_agent.sb3.saved_model import SavedModel, copied_weights, saved_box
 from blast_agent.sb3.statistics_files import (
     find_statistics,
     missing_statistics,
+    read_statistics,
     was_normalised,
     zoo_config_normalises,
 )
@@ -126,7 +127,7 @@ class AgentSnapshot:
         """
         snapshot = cls.of(model)
         if statistics:
-            return replace(snapshot, normalisation=Normalisation.read(statistics))
+            return replace(snapshot, normalisation=read_statistics(statistics))
         boxes, off_policy = parts_of(model.observation_space), hasattr(model, "buffer_size")
         last_observations = model._last_obs, model._last_original_obs
         if model.env is None and was_normalised(*last_observations, boxes, off_policy):
@@ -142,7 +143,9 @@ class AgentSnapshot:
 
         def normalised(observations: Observations) -> Observations:
             observations = in_model_layout(observations, self.gym_spaces[0])
-            return self.normalisation(observations) if self.normalisation else observations
+            if self.normalisation is None:
+                return observations
+            return self.normalisation(observations, spaces.frame_stack)
 
         def act(observations: Observations, deterministic: bool) -> Array:
             inputs = normalised(observations)
@@ -261,7 +264,7 @@ class AgentFile:
                 policy_class=policy_class,
                 policy_kwargs=policy_kwargs,
                 weights=saved.weights(),
-                normalisation=Normalisation.read(self.statistics) if self.statistics else None,
+                normalisation=read_statistics(self.statistics) if self.statistics else None,
                 gym_spaces=gym_spaces(spaces, keys, boxes),
                 exploration=Exploration.of(saved.attribute),
             )

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from blast_agent.errors import BlastError
+from blast_agent.data.normalisation import Normalisation
+from blast_agent.errors import BlastError, explained
+from blast_agent.sb3.pickles import read_data
 
 
 def _zoo_folders(agent_folder: Path) -> list[Path]:
@@ -32,6 +34,12 @@ def find_statistics(agent: Path) -> Path | None:
         for zoo_folder in _zoo_folders(folder):
             candidates += [zoo_folder / "vec_normalize.pkl", zoo_folder / "vecnormalize.pkl"]
     return next((file for file in candidates if file.is_file()), None)
+
+
+def read_statistics(path: Path) -> Normalisation | None:
+    """From a file that `VecNormalize.save` wrote; None if observations were not normalised."""
+    with explained(f"cannot read VecNormalize statistics from {path}"), path.open("rb") as file:
+        return Normalisation.of(read_data(file))
 
 
 def zoo_config_normalises(agent: Path) -> bool:

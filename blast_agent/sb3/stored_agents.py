@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from blast_agent.data.normalisation import Normalisation
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, flat_columns, nested_columns
 from blast_agent.errors import BlastError, explained
 from blast_agent.sb3.agents import AgentSnapshot, gym_spaces, parts_of
 from blast_agent.sb3.exploration import Exploration
 from blast_agent.sb3.known_classes import is_known, known_class
-from blast_agent.sb3.normalisation import Normalisation
 
 
 def _plain(value: Any) -> Any:

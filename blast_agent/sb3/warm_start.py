@@ -10,10 +10,11 @@ import torch
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.functional import cross_entropy, mse_loss
 
+from blast_agent.data.frames import split_frames
+from blast_agent.data.normalisation import Normalisation
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions, rows_of
 from blast_agent.policy.memory_policy import MemoryPolicy
-from blast_agent.sb3.normalisation import Normalisation
 
 _BATCH_SIZE = 256
 _LEARNING_RATE = 2e-3
@@ -39,7 +40,7 @@ def distil(
         _update_statistics(normaliser, observations)
         normalisation = Normalisation.of(normaliser)
         if normalisation is not None:
-            observations = normalisation(observations)
+            observations = normalisation(observations, policy.spaces.frame_stack)
     inputs, _ = network.obs_to_tensor(observations)
 
     network.set_training_mode(False)
@@ -64,9 +65,9 @@ def _update_statistics(normaliser: VecNormalize, observations: Any) -> None:
     statistics = getattr(normaliser, "obs_rms", {})  # absent if only rewards are normalised
     if isinstance(statistics, dict):
         for key, running in statistics.items():
-            running.update(observations[key])
+            running.update(split_frames(observations[key], running.mean.shape)[-1])
     else:
-        statistics.update(observations)
+        statistics.update(split_frames(observations, statistics.mean.shape)[-1])
 
 
 def _action_logits(network: Any, observations: Any) -> Any:
