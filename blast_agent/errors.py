@@ -34,7 +34,7 @@ class DivergedError(BlastError):
 
 
 class NameTakenError(BlastError):
-    """A task of that name exists, and has another environment or other parameters."""
+    """A task of that name exists, and is described differently or is of another world."""
 
 
 class WorkerLostError(BlastError):

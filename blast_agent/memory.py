@@ -13,11 +13,10 @@ from blast_agent.core.commit import compact
 from blast_agent.core.exported import additions
 from blast_agent.core.intake import DEFAULT_ROLLOUT_STEPS, Sources
 from blast_agent.core.promotion import Retrained
-from blast_agent.core.tasks import TaskEnvFactory, known_spaces, plan_task
+from blast_agent.core.tasks import CopiedFactory, TaskEnvFactory, known_spaces, plan_task
 from blast_agent.core.tuning import Tuned, read_history
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
-from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError, FolderBusyError, ReadOnlyError, unknown
 from blast_agent.policy import export
 from blast_agent.policy.export import Buffer
@@ -25,6 +24,7 @@ from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import waiting
 from blast_agent.recipe import PAPER
 from blast_agent.reporting.summary import Summary, problems_in, summarise, why_pending
+from blast_agent.runtime import consolidating
 from blast_agent.runtime.cluster import ray_workers
 from blast_agent.runtime.jobs import Jobs
 from blast_agent.runtime.lock import writer_of
@@ -37,6 +37,7 @@ from blast_agent.settings import ConsolidationSettings, Settings
 from blast_agent.store.files import staged, unlinked, write_durably
 from blast_agent.store.records import PolicyRecord, Returns, TaskRecord, heuristic_names
 from blast_agent.store.widening import widen_actions
+from blast_agent.task_names import spelled_as
 from blast_agent.tuning.posterior import DEFAULT_BETA, Posterior
 
 
@@ -47,8 +48,8 @@ class Memory:
     folder are independent: closing one leaves the others, and any `learn()`, as they are.
 
     :param folder: The run folder. It is made by the first task that is added.
-    :param env_factory: Makes a task's environment from its `task_params`, for tasks that another
-        process recorded.
+    :param env_factory: Makes the environment of any task that has none at hand, from its
+        `task_params` or `{}`. It is also given the task's `name`, if it has such a parameter.
     """
 
     def __init__(self, folder: str | os.PathLike[str], env_factory: TaskEnvFactory | None = None):
@@ -106,6 +107,7 @@ class Memory:
         self._require_consolidated(task)
         with self._folder.read() as catalog:
             tasks = self._require_tasks(catalog.tasks)
+            task = task and spelled_as(task, catalog.revisions)
             parts = [catalog.kept_rows(t) for t in tasks if task in (None, t.name)]
         if not parts:
             raise BlastError(unknown("task", task, [t.name for t in tasks]))
@@ -172,6 +174,10 @@ class Memory:
                 "no task has an environment to play in: pass env_factory or --env-factory"
             )
         with waiting(f"Playing policy {record.id}"):
+            if jobs.lacks_baselines(settings):
+                # If the folder cannot be written now, those tasks show only their raw returns.
+                with suppress(FolderBusyError, ReadOnlyError), self._scheduler.command():
+                    self._scheduler.retrying(partial(jobs.measure_baselines, settings))
             returns = self._scheduler.retrying(partial(jobs.evaluate, loaded, settings))
         return self._summary(record, returns)
 
@@ -195,7 +201,8 @@ class Memory:
         """Consolidate a dataset, or an agent's rollout, as a task. Bad input changes nothing.
 
         :param data: A path, arrays, a table, episodes or a replay buffer, as in docs/data.md.
-            Without it, `agent` is rolled out in `env`.
+            Without it, `agent` is rolled out in `env`. Without either, a known task only gains its
+            `env`, `task_params` or `reference`, and the folder its `budget`.
         :param name: The task's name. A known name extends that task. The tasks of an export that
             holds several keep their own names, and the last one is returned.
         :param env: What the task is measured on: an id, an `EnvDescription`, an environment or a
@@ -216,15 +223,21 @@ class Memory:
         factory = self._env_factory or supplies.factory
         planned = plan_task(name, env, task_params, reference, factory)
         sources = Sources(data, agent, vec_normalize, rollout_steps, trust_pickle, scaled_actions)
+        if not any(
+            one is not None for one in (data, agent, env, task_params, reference, resolved.budget)
+        ):
+            raise BlastError("give data, or an agent and an environment to roll it out in")
         jobs = self._jobs(resolved)
         scheduler.finish_inbox()
         with scheduler.command(), waiting(f"Adding {name!r}"):
             added = additions(planned, sources, resolved, given(settings).keys())
-            jobs.add(added, methods)
-            name = added[-1].planned.task.name
+            name = consolidating.add(jobs, added, methods)
             supplies.add_functions(methods.heuristics, {methods.pruner_name: methods.pruner})
             if planned.env:
                 supplies.add_environment(name, planned.env)
+                supplies.retry_environment(name)
+            if planned.env and jobs.lacks_baselines(resolved):
+                scheduler.retrying(partial(jobs.measure_baselines, resolved))
             with self._folder.read() as catalog:
                 return next(task for task in catalog.tasks if task.name == name)
 
@@ -302,18 +315,21 @@ class Memory:
             raise BlastError("trials: give at least 1")
         jobs, retrying = self._jobs(resolved), self._scheduler.retrying
         with self._scheduler.command(after_retraining=True), waiting("Searching for λ"):
-            jobs.require_tunable(resolved)
+            retrying(partial(jobs.require_tunable, resolved))
             cluster_workers = resolved.workers if settings.get("workers") else None
             with ray_workers(ray, cluster_workers) if ray else nullcontext() as cluster:
                 retrying(partial(jobs.retrain_if_stale, resolved))
                 search = retrying(partial(jobs.search, resolved, budget, deadline, cluster))
             return retrying(partial(jobs.adopt, resolved, search))
 
-    def compact(self) -> None:
-        """Drop the pools' unselected rows for good. λ can then no longer change those tasks."""
+    def compact(self) -> int:
+        """Drop the pools' unselected rows for good, and return how many they were.
+
+        λ can then no longer change those tasks.
+        """
         self._require_tasks(self.tasks)
         with self._scheduler.command(), waiting("Compacting"):
-            self._scheduler.writer.commit(compact)
+            return self._scheduler.writer.commit(compact)
 
     # Taking it elsewhere
 
@@ -466,11 +482,11 @@ class Memory:
         if "recipe" in options:  # a recipe that is asked for by name is taken whole
             kept = settings.model_dump(include={"seed", "workers", "retrain", "episode_seconds"})
             settings = Settings(**kept)
-        return settings.updated(**options)
+        return settings.chosen(**options)
 
     def _jobs(self, settings: Settings) -> Jobs:
         self._scheduler.supplies.copy_factory()
-        factory = EnvSnapshot.of(self._env_factory) if self._env_factory else None
+        factory = CopiedFactory.of(self._env_factory) if self._env_factory else None
         return self._scheduler.jobs(settings.workers, factory=factory)
 
     def _stored_policy(self, policy_id: int | None) -> tuple[PolicyRecord, MemoryPolicy]:

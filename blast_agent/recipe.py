@@ -10,9 +10,15 @@ Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
 Algorithm = Annotated[Literal["cql", "bc", "plain-cql", "iql", "td3+bc", "dt"], Lowercase]
 Precision = Literal["auto", "bf16", "fp32"]
 
-CLONING_UPDATES_PER_TASK = 2500
+_CLONING_UPDATES_PER_TASK = (2500, 7500)  # for a small body and for a large one
 _SCREENING_SHARE = 0.4  # of the updates
 _UNANCHORED_CANDIDATES = 5  # as many as CQL's first result and its restarts
+
+
+def for_body(motors: int, small: int, large: int) -> int:
+    """`small` up to Hopper's three continuous actions, and `large` from HalfCheetah's six."""
+    share = min(max((motors - 3) / 3, 0), 1)
+    return round(small + share * (large - small))
 
 
 class Recipe(Schema):
@@ -35,19 +41,27 @@ class Recipe(Schema):
     precision: Precision = "auto"
     device: str = "cpu"
 
-    def cloning_for(self, tasks: int) -> int:
+    def cloning_for(self, tasks: int, motors: int = 0) -> int:
         """The number of cloning updates for this many tasks."""
         if self.cloning_updates is None:
-            return CLONING_UPDATES_PER_TASK * tasks
+            return for_body(motors, *_CLONING_UPDATES_PER_TASK) * tasks
         return self.cloning_updates
 
     def require_actions(self, discrete: bool) -> None:
         if discrete and self.algo in ("iql", "td3+bc"):
             raise BlastError(f"algo {self.algo} needs continuous actions")
 
-    def screening(self, tasks: int) -> Self:
+    @property
+    def told_task(self) -> "Recipe":
+        """Of the second actor that `for_task` uses where the first has no input for the task."""
+        shared = self.model_dump(include={"precision", "device"})
+        return Recipe(
+            algo="bc", context="task", cloning_updates=self.cloning_updates or None, **shared
+        )
+
+    def screening(self, tasks: int, motors: int = 0) -> Self:
         """A cheaper recipe that ranks selections of rows much as this one does."""
-        cloning = math.ceil(self.cloning_for(tasks) * _SCREENING_SHARE)
+        cloning = math.ceil(self.cloning_for(tasks, motors) * _SCREENING_SHARE)
         changes: dict[str, Any] = {"restarts": 0, "candidate_every": None}
         if self.anchor and cloning:
             changes |= {"algo": "bc", "cloning_updates": cloning}

@@ -1,12 +1,13 @@
 """The one config: the same names and descriptions serve flags, stream files and the API."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, model_validator
 
 from blast_agent.errors import BlastError
-from blast_agent.recipe import Algorithm, Context, Precision, Recipe, recipe_for
+from blast_agent.recipe import Algorithm, Context, Precision, Recipe, for_body, recipe_for
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given, parse_count
 
 Boundaries = Annotated[Literal["announced", "detect"], Lowercase]
@@ -15,9 +16,12 @@ PAPER_HEURISTICS = ("fatality", "quantization", "weight_pruning", "coverage")
 HEURISTIC_NAMES = (*PAPER_HEURISTICS, "closeness")
 PRUNER_NAMES = ("tilted", "gradient", "top-k", "uniform")
 
+DEFAULT_PRUNE = 0.9
+LEAST_KEPT_ROWS = 2500  # unless `prune` or `keep` is given
 MAX_PROBES = 64
 TRANSFORMER_WINDOW = 10
-_LABELLED_STATES = 32_000  # for each task; probes make up what its kept rows lack of this
+# For each task of a small body and of a large one. Probes make up what its kept rows lack of this.
+_LABELLED_STATES = (32_000, 160_000)
 _PROBES_UNDER_BUDGET = 16  # a budget may later leave a task far fewer rows
 _POOL_MULTIPLE = 4  # of the kept rows
 _AMPLE_POOL = 20_000  # rows
@@ -66,7 +70,10 @@ class Budget(Schema):
 class ConsolidationSettings(Schema):
     """What happens at a task's boundary. These cannot be changed afterwards."""
 
-    prune: float = Field(default=0.9, description="ρ, the share of the rows seen to drop.")
+    prune: float | None = Field(
+        default=None,
+        description="ρ, the share of the rows seen to drop (0.9, but 2,500 rows are always kept).",
+    )
     keep: PositiveCount | None = Field(
         default=None, description="Rows to keep for each task, instead of prune."
     )
@@ -128,7 +135,8 @@ class Settings(ConsolidationSettings):
         default=None, description="The weight of cloning in CQL's loss (10); 0 is plain CQL."
     )
     cloning_updates: Count | None = Field(
-        default=None, description="Updates of cloning before CQL (2,500 for each task)."
+        default=None,
+        description="Updates of cloning before CQL (2,500 to 7,500 for each task).",
     )
     updates: PositiveCount | None = Field(
         default=None, description="Updates of the offline learner (300 for cql)."
@@ -160,7 +168,7 @@ class Settings(ConsolidationSettings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not 0 <= self.prune < 1:
+        if self.prune is not None and not 0 <= self.prune < 1:
             raise ValueError(f"prune (ρ) must be at least 0 and below 1, not {self.prune:g}")
         if self.algo == "bc" and 0 in (self.cloning_updates, self.training.anchor):
             raise ValueError("algo bc only clones, so it needs an anchor and cloning updates")
@@ -172,6 +180,28 @@ class Settings(ConsolidationSettings):
             raise BlastError("give prune or keep, not both")
         base = self.model_copy(update={"keep": None}) if "prune" in changes else self
         return Schema.updated(base, **changes)
+
+    def chosen(self, **changes: Any) -> Self:
+        """`updated`, with a user's `changes`. One that would have no effect is refused."""
+        settings = self.updated(**changes)
+        settings.refuse_idle(given(changes).keys())
+        return settings
+
+    def idle(self, names: Collection[str]) -> dict[str, str]:
+        """Those of the settings `names` that the offline learner cannot follow, each with why."""
+        algo, reasons = self.training.algo, {}
+        for name in ("anchor", "restarts"):
+            if getattr(self, name) and algo not in ("cql", "bc"):
+                reasons[name] = f"algo {algo} clones nothing"
+        if algo == "bc" and "cloning_updates" not in names:
+            reasons["updates"] = "algo bc only clones, for cloning_updates"
+        if algo == "dt" and self.context == "belief":
+            reasons["context"] = "algo dt goes by its window, or by context task"
+        return {name: reason for name, reason in reasons.items() if name in names}
+
+    def refuse_idle(self, names: Collection[str]) -> None:
+        for name, reason in self.idle(names).items():
+            raise BlastError(f"{name} would have no effect: {reason}")
 
     @property
     def training(self) -> Recipe:
@@ -195,18 +225,32 @@ class Settings(ConsolidationSettings):
     def rows_per_window(self) -> int:
         return self.window or (TRANSFORMER_WINDOW if self.algo == "dt" else 1)
 
+    @property
+    def _least_kept_rows(self) -> int:
+        return LEAST_KEPT_ROWS if self.prune is None and self.recipe != "paper" else 1
+
+    def _unpruned(self, rows_seen: int) -> int:
+        return round(rows_seen * (1 - (DEFAULT_PRUNE if self.prune is None else self.prune)))
+
     def rows_to_keep(self, rows_seen: int) -> int:
-        return min(rows_seen, self.keep or max(1, round(rows_seen * (1 - self.prune))))
+        return min(rows_seen, self.keep or max(self._unpruned(rows_seen), self._least_kept_rows))
+
+    def rows_to_add(self, new_rows: int, rows_seen: int, rows_kept: int) -> int:
+        """For a task that is extended. Rounding each piece alone would add up the errors."""
+        share = self._unpruned(rows_seen + new_rows) - self._unpruned(rows_seen)
+        return max(share, self._least_kept_rows - rows_kept)
 
     def pool_size(self, rows_seen: int) -> int:
         kept = self.rows_to_keep(rows_seen)
-        usual = max(_POOL_MULTIPLE * kept, min(_AMPLE_POOL, rows_seen // 2))
+        share = self.keep or self._unpruned(rows_seen)
+        usual = max(_POOL_MULTIPLE * share, 2 * kept, min(_AMPLE_POOL, rows_seen // 2))
         return min(round(self.pool * kept) if self.pool else usual, rows_seen)
 
-    def probes_for(self, rows_kept: int) -> int:
+    def probes_for(self, rows_kept: int, motors: int = 0) -> int:
         if self.probes is not None:
             return self.probes
         if not self.training.anchor:  # only cloning uses them
             return 0
         least = _PROBES_UNDER_BUDGET if self.budget and self.budget.is_limit else 0
-        return min(max(_LABELLED_STATES // rows_kept, least), MAX_PROBES)
+        states = for_body(motors, *_LABELLED_STATES)
+        return min(max(states // rows_kept, least), MAX_PROBES)

@@ -148,6 +148,15 @@ def callback(folder):
     print(f"without {seconds[False]} s, with {seconds[True]} s: {cost:+.1%}")
 
 
+def pieces(folder):
+    seconds = {12_000: [], 500: []}
+    for piece in (12_000, 500, 500, 12_000):
+        seconds[piece].append([round(s, 1) for s in job("pieces_seconds", piece, cores=CORES)])
+    cost = sum(map(sum, seconds[500])) / sum(map(sum, seconds[12_000])) - 1
+    print(f"learning, then the policy: whole {seconds[12_000]} s, in pieces {seconds[500]} s")
+    print(f"  {cost:+.1%}")
+
+
 def detection(folder):
     extra = job("detection_seconds", cores=CORES)
     print(f"{extra * 1e3:.3f} ms a step, {extra * job('sac_rate', 'bf16'):.1%} of FastSAC's time")
@@ -210,6 +219,7 @@ SECTIONS = {
         scoring,
         evaluation,
         callback,
+        pieces,
         detection,
         boundary,
         startup,

@@ -218,6 +218,19 @@ def learning_seconds(folder, watched):
         return total
 
 
+def pieces_seconds(piece):
+    """12,000 steps in calls of `piece` steps, until the memory policy is there."""
+    with tempfile.TemporaryDirectory() as scratch, Memory(scratch) as memory:
+        model = FastSAC("MlpPolicy", EARTH.make(), seed=0)
+
+        def learn():
+            for _ in range(12_000 // piece):
+                callback = BlastCallback(scratch, eval_env=EARTH.make, trials=0, restarts=0)
+                model.learn(piece, callback, reset_num_timesteps=False)
+
+        return seconds(learn), seconds(memory.policy)
+
+
 def _explorer(env, rows):
     """A learner that only takes random steps."""
     return SAC("MlpPolicy", env, buffer_size=rows, learning_starts=10**9, seed=0)

@@ -106,7 +106,7 @@ def test_the_same_seed_gives_the_same_result_and_resuming_adds_tasks(tmp_path):
 
     again = ["run", stream, "--out", tmp_path / "a", "--seed", 1]
     assert "already holds a run" in cli(*again, status=2).stderr
-    assert "memory.prune was 0.9" in cli(*again, "--resume", "--prune", 0.5, status=2).stderr
+    assert "memory.prune was None" in cli(*again, "--resume", "--prune", 0.5, status=2).stderr
     written(tmp_path, SHORT + "[[tasks]]\ngravity = 'mars'\n[[tasks]]\ngravity = 'earth'\n")
     tasks = cli_json(*again, "--resume")["tasks"]
     assert [(t["name"], t["rows_seen"]) for t in tasks] == [("earth", 600), ("mars", 300)]
@@ -133,7 +133,7 @@ def test_discrete_actions_get_dqn(tmp_path):
         ("run --out x --prune 1", "prune"),
         ("run --out x --gravity moom", "did you mean 'moon'"),
         ("run --out x --env Acrobot-v1 --gravity moon", "cannot change the gravity"),
-        ("run --out x --budget 50kB", "leaves too little"),
+        ("run --out x --budget 50kB", "could not retain 2 tasks"),
         ("run --out x --boundaries guess", "boundaries"),
         ("retrain x --weights closeness", "should look like"),
         ("run absent.toml --out x", "absent.toml"),
@@ -182,10 +182,10 @@ def test_add_retrain_tune_and_export_with_code_from_files(memory, tmp_path):
         name in cli("add", memory.path, "data.npz", "--name", name, *options, cwd=tmp_path).stdout
     )
     assert memory.tasks[-1].heuristics == ("coverage", "late")
-    assert (
-        "could not be measured"
-        in cli("eval", memory.path, *factory, "--min-retention", 0, status=1).stderr
-    )
+    picky = "import support\nmake = lambda params: support.make_slider({'gain': params['gain']})"
+    (tmp_path / "picky.py").write_text(picky)
+    flags = ["--env-factory", tmp_path / "picky.py:make", "--min-retention", 0]
+    assert "could not be measured" in cli("eval", memory.path, *flags, status=1).stderr
     cli("export", memory.path, "--format", "hdf5")
     assert json.loads((memory.path / "export/manifest.json").read_text()) == {
         "files": {"hdf5": "buffer.hdf5"}

@@ -21,7 +21,9 @@ from support import (
 )
 
 from blast_agent import BlastError, Memory, compare
+from blast_agent.comparison.methods import parse_method
 from blast_agent.comparison.metrics import forward_transfer, interval, matrix_measures
+from blast_agent.comparison.sources import function_digest
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Archived
 
@@ -155,7 +157,7 @@ def test_each_online_seed_learns_anew_and_has_its_own_references(tmp_path):
 def test_a_users_heuristic_is_rescored_from_the_archive_and_again_when_it_changes(tmp_path):
     agent = SAC("MlpPolicy", make_slider(), policy_kwargs={"net_arch": [8]}, seed=0)
     with Memory(tmp_path / "run") as memory:
-        options = {"task_params": {}, "reference": 50, "archive": True, **TINY}
+        options = {"task_params": {}, "reference": 50, "archive": True, "prune": 0.9, **TINY}
         memory.add(expert_data(steps=400), name="=a_&", agent=agent, env=make_slider, **options)
     mine, out, kept = tmp_path / "mine.py", tmp_path / "c", []
     for sign in "+-":
@@ -231,3 +233,29 @@ def test_an_archive_cannot_have_other_code_imported(tmp_path):
     moved = shutil.move(memory.path, tmp_path / "moved")
     with pytest.raises(BlastError, match=r"this\.SACPolicy, which is not allowed"):
         compare(moved, tmp_path / "c", ["actors"], seeds=[0], env_factory=make_slider)
+
+
+def test_the_cache_follows_the_factory_and_what_a_heuristic_imports(tmp_path):
+    def factory_with(gain):
+        return lambda params: make_slider({"gain": gain})
+
+    assert function_digest(factory_with(1)) == function_digest(factory_with(1))
+    assert function_digest(factory_with(1)) != function_digest(factory_with(2))
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "mine.py").write_text("import numpy\ndef score():\n    from helpers import first\n")
+    (tmp_path / "helpers/first.py").write_text("from .second import WEIGHT\n")
+    digests = set()
+    for weight in (1, 2, 1):
+        (tmp_path / "helpers/second.py").write_text(f"WEIGHT = {weight}\n")
+        digests |= {*parse_method(f"{tmp_path}/mine.py:score").sources.values()}
+    assert len(digests) == 2
+
+
+def test_another_factory_plays_again(memory, tmp_path):
+    def left(factory):
+        options = {"seeds": [0], "final_only": True, "env_factory": factory, **TINY}
+        phases = compare(memory.path, tmp_path / "out", ["uniform"], dry_run=True, **options)
+        compare(memory.path, tmp_path / "out", ["uniform"], **options)
+        return phases["phases"][-1]["left"]
+
+    assert [left(make_slider), left(make_slider), left(lambda params: make_slider())] == [1, 0, 1]

@@ -460,7 +460,8 @@ def test_extending_a_task_with_wider_actions_keeps_its_probes(narrow):
         return dict(zip(map(bytes, rows.observations), actions[:, 0], strict=True))
 
     before = by_observation()
-    narrow.add(LOGS[1] | {"rewards": LOGS[1]["rewards"] - 9}, name="log", **TINY)
+    short_episodes = np.arange(len(LOGS[1]["rewards"])) % 10 == 9  # so the earlier labels stay
+    narrow.add(LOGS[1] | {"timeouts": short_episodes}, name="log", **TINY)
     after = by_observation()
     shared = before.keys() & after.keys()
     assert shared and max(abs(before[key] - after[key]) for key in shared) < 0.01

@@ -28,7 +28,9 @@ from blast_agent.detection.detector import Detector
 from blast_agent.detection.recognition import recognise
 from blast_agent.detection.signs import SHIFT, Contrast, PredictionErrors, signs_in
 from blast_agent.store.folder import RunFolder
+from blast_agent.stream import runner
 from blast_agent.stream.definition import Stream
+from blast_agent.stream.learners import learner_for
 from blast_agent.stream.runner import run_stream
 from blast_agent.stream.schedule import Schedule, World
 
@@ -245,3 +247,18 @@ def test_the_world_changes_at_its_step_and_drifts_between_episodes():
 def test_a_drift_that_has_no_meaning_is_refused(second, message):
     with pytest.raises(BlastError, match=message):
         schedule({"gravity": 2}, second)
+
+
+@pytest.mark.parametrize("boundaries", ["announced", "detect"])
+def test_dqn_stops_exploring_early_in_the_first_of_many_tasks(tmp_path, monkeypatch, boundaries):
+    learner = {"net_arch": [8], "learning_starts": 10_000}
+    tasks = [{"gravity": gravity} for gravity in range(5, 11)]
+    stream = {"env": "CartPole-v1", "steps": 400, "boundaries": boundaries, "learner": learner}
+    stream = Stream.parse(stream | {"tasks": tasks, "memory": {"retrain": "never", **TINY}})
+    models, stage = [], "steps" if boundaries == "detect" else "1/6 gravity-5"
+    monkeypatch.setattr(
+        runner, "learner_for", lambda *a: models.append(learner_for(*a)) or models[0]
+    )
+    with ctrl_c_at(stage, 100), pytest.raises(SystemExit):
+        run_stream(stream, tmp_path)
+    assert models[0].exploration_rate == pytest.approx(0.05)

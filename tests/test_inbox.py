@@ -108,7 +108,7 @@ def test_a_task_that_needs_the_users_functions_waits_for_them(memory, tmp_path):
     for call in (memory.policy, memory.transitions, memory.consolidate):
         with pytest.raises(BlastError, match=needs):
             call()
-    assert len(memory.transitions("plain")) == 6
+    assert len(memory.transitions("plain")) == 60
     assert memory.retrain(**TINY).promoted
     assert memory.status()["memory_policy"]["stale"]
     assert needs in " ".join(cli("status", memory.path).stdout.split())

@@ -140,9 +140,10 @@ def test_the_paper_recipe_reselects_the_rows(memory):
 
 def test_extending_merges_in_proportion_and_keeps_the_better_labels(tmp_path):
     memory = Memory(tmp_path, make_slider)
-    first = memory.add(expert_data(), name="a", task_params={}, **QUICK)
+    first = memory.add(expert_data(), name="a", task_params={}, prune=0.9, **QUICK)
     poor = SAC("MlpPolicy", make_slider(), buffer_size=9, seed=0)
-    second = memory.add(name="a", agent=poor, rollout_steps=1000, pruner="uniform", **QUICK)
+    options = {"rollout_steps": 1000, "prune": 0.9, "pruner": "uniform", **QUICK}
+    second = memory.add(name="a", agent=poor, **options)
     assert (second.revision, second.rows_seen, second.rows_kept) == (2, 3000, 300)
     assert second.local_returns == first.local_returns
     rows = memory.transitions()
@@ -208,7 +209,7 @@ def test_one_row_and_identical_rows_have_a_defined_result(tmp_path):
     memory, row = Memory(tmp_path), expert_data(steps=1)
     memory.add(row, name="../one", **TINY)
     memory.add(each(lambda column: column.repeat(30, 0), row), name="'; [red]same", **TINY)
-    assert [task.rows_kept for task in memory.tasks] == [1, 3]
+    assert [task.rows_kept for task in memory.tasks] == [1, 30]
     assert np.isfinite(memory.policy().predict(np.zeros(2))[0]).all()
 
 
@@ -262,7 +263,7 @@ def test_side_by_side_episodes_equal_single_ones(memory):
 def test_exports_act_as_the_original_and_hold_true_rows(tmp_path, kind):
     data, out = expert_data(**kind), tmp_path / "out"
     memory = Memory(tmp_path / "run")
-    memory.add(data, name="a", env=lambda: make_slider(kind), **QUICK)
+    memory.add(data, name="a", env=lambda: make_slider(kind), prune=0.9, **QUICK)
     manifest, policy = memory.export(out), memory.policy()
     assert memory.status()["memory_policy"]["retention"] > 0.85
     assert manifest == json.loads((out / "manifest.json").read_text())

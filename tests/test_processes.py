@@ -41,10 +41,15 @@ SAC("MlpPolicy", "Mine-v0", buffer_size=99).learn(50, callback)
 """
 # Its evaluation environment has a fault that nothing but the end of the process can end.
 FAULTY = f"""
-import sys
+import select, sys
 sys.path.insert(0, {str(ROOT / "tests")!r})
 from support import TINY, Faulty, at_steps, steered
 from blast_agent import BlastCallback
+
+def block():
+    # Python misses a signal that comes just before a read, for as long as that read lasts.
+    while not select.select([sys.stdin], [], [], 0.1)[0]:
+        pass
 
 def learn(name, steps, fault="hang", also={{}}, **options):
     model = steered()
@@ -95,10 +100,10 @@ def outlives_the_deadline(process):
 
 
 @pytest.mark.parametrize(
-    ("stop", "then"), [(signal.SIGINT, "input"), (signal.SIGTERM, "input"), (signal.SIGTERM, "int")]
+    ("stop", "then"), [(signal.SIGINT, "block"), (signal.SIGTERM, "block"), (signal.SIGTERM, "int")]
 )
 def test_a_stop_in_training_saves_the_steps_even_if_no_step_follows(tmp_path, stop, then):
-    pause = f"{{30: lambda: (print('here', flush=True), input()), 31: {then}}}"
+    pause = f"{{30: lambda: (print('here', flush=True), block()), 31: {then}}}"
     script = FAULTY + f"learn('a', 10**9, also={pause}, handle_sigterm=True)"
     with running(["-c", script], tmp_path) as process:
         assert next_line(process) == "here"

@@ -1,9 +1,10 @@
 """Rows are deleted only when that was asked for."""
 
 import pytest
-from support import TINY, expert_data, steered
+from support import TINY, cli, expert_data, steered
 
 from blast_agent import BlastCallback, BlastError, Memory
+from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 
 PLAIN = {"agent": steered(), "heuristics": "coverage", **TINY}
@@ -73,7 +74,7 @@ def test_rare_rows_survive_the_pruner_a_new_lambda_and_a_budget(tmp_path, column
 
 
 @pytest.mark.parametrize(
-    ("budget", "message"), [(50, "at least 100 rows"), ("50M", "50MB"), ("2 m", "reads two ways")]
+    ("budget", "message"), [(50, "at least 300 rows"), ("50M", "50MB"), ("2 m", "reads two ways")]
 )
 def test_a_budget_that_may_lack_its_unit_is_refused(memory, budget, message):
     before = memory.tasks
@@ -92,6 +93,52 @@ def test_a_budget_says_what_it_deletes_and_can_be_lifted(tmp_path, caplog):
     memory.add(expert_data(steps=300, seed=2), name="c", prune=0, **PLAIN)
     assert [task.pool_rows for task in memory.tasks] == [200, 300, 300]
     assert memory.status()["budget"] is None
+
+
+def test_a_budget_that_is_too_small_for_one_more_task_refuses_it(tmp_path):
+    memory = Memory(tmp_path)
+    for name in "ab":
+        memory.add(expert_data(steps=300), name=name, budget=250, **PLAIN)
+    before, model = memory.tasks, steered()
+    with pytest.raises(BlastError, match="could not retain 3 tasks"):
+        memory.add(expert_data(steps=300), name="c", **PLAIN)
+    with pytest.raises(BlastError, match="could not retain 3 tasks"):
+        model.learn(10, BlastCallback(tmp_path, "c"))
+    assert (memory.tasks, model.num_timesteps) == (before, 0)
+
+
+def test_tasks_that_arrive_in_training_keep_enough_rows_whatever_the_budget(tmp_path):
+    blast = BlastCallback(tmp_path, boundary_every=150, budget=250, retrain="never", **TINY)
+    steered().learn(450, blast)
+    assert [task.pool_rows for task in blast.memory.tasks] == [100] * 3
+    assert "the budget is exceeded" in blast.memory.problems[0]
+
+
+def test_compact_says_how_many_rows_it_deletes(memory):
+    unselected = sum(task.pool_rows - task.rows_kept for task in memory.tasks)
+    assert f"Deleted {unselected:,} rows" in cli("compact", memory.path).stdout
+    assert (unselected, memory.compact()) == (2400, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "seen", "kept"),
+    [
+        ({}, 1000, 1000),
+        ({}, 10_000, 2500),
+        ({}, 100_000, 10_000),
+        ({"prune": 0.9}, 10_000, 1000),
+        ({"keep": 7}, 10_000, 7),
+        ({"recipe": "paper"}, 10_000, 1000),
+    ],
+)
+def test_only_the_default_has_a_floor(options, seen, kept):
+    assert Settings().updated(**options).rows_to_keep(seen) == kept
+
+
+def test_later_rows_still_get_their_share_above_the_floor(tmp_path):
+    memory = Memory(tmp_path)
+    kept = [memory.add(expert_data(seed=seed), name="a", **PLAIN).rows_kept for seed in range(3)]
+    assert kept == [2000, 2500, 2700]
 
 
 def test_boundary_every_counts_this_callbacks_steps(tmp_path):

@@ -16,7 +16,7 @@ from blast_agent.callbacks.planning import BoundaryRule, Planner
 from blast_agent.callbacks.recording import Options, Recording, StreamVisit
 from blast_agent.callbacks.signals import StopSignals
 from blast_agent.core.intake import DEFAULT_ROLLOUT_STEPS
-from blast_agent.core.tasks import TaskEnvFactory, check_settings
+from blast_agent.core.tasks import TaskEnvFactory, check_room
 from blast_agent.errors import BlastError
 from blast_agent.memory import Memory
 from blast_agent.policy.own_units import watch
@@ -155,7 +155,9 @@ class BlastCallback(BaseCallback):
             stored(AgentSnapshot.of(model))  # refuses now what the archive could not hold
         spaces = training_spaces(self.training_env)
         watch(model.get_vec_normalize_env())
-        check_settings(settings, spaces)
+        settings.training.require_actions(spaces.discrete)
+        if self._options.stream is None:  # a stream is checked as a whole
+            check_room(scheduler.folder, [self._planner.task_for(None).task.name], spaces, settings)
         self._planner.start(spaces, self.training_env.num_envs)
         if model.tensorboard_log:
             scheduler.dashboard.mirror_to(Path(model.tensorboard_log).absolute() / "blast")

@@ -180,7 +180,7 @@ class Recording:
     def _open(self, label: Label, snapshots: Sequence[Snapshot] = ()) -> OpenVisit:
         planned, settings = self._planner.task_for(label), self._options.settings
         visit = self._scheduler.open_visit(planned, self._spaces, settings, snapshots)
-        if not self._scheduler.supplies.snapshot(planned.task):
+        if not (visit.env or self._scheduler.supplies.snapshot(visit.task)):
             self._scheduler.log.say_once(
                 "without eval_env the memory is consolidated and retrained, "
                 "but retention is not measured and λ is not tuned"
@@ -238,7 +238,7 @@ class Recording:
             if last:
                 self._save(opened, last, ends_visit=True, change=change)
         finally:
-            self._scheduler.close_visit(opened.visit, last, self._options.handle)
+            self._scheduler.close_visit(opened.visit, last, opened.steps, self._options.handle)
 
     def flush(self) -> None:
         """Record the steps that detection still holds back."""
@@ -258,7 +258,7 @@ class Recording:
         self._learn_frame = None
         try:
             if abandon:
-                self._scheduler.close_visit(self._visits.pop(None).visit, None, None)
+                self._scheduler.close_visit(self._visits.pop(None).visit, None, 0, None)
             else:
                 self.flush()
                 self.end_visits(self.change)

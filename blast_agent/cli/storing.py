@@ -110,5 +110,5 @@ def export(
 def compact(folder: Folder, as_json: Json = False) -> None:
     """Keep only the selected rows. This cannot be undone, and ends tuning for these tasks."""
     with opened(folder) as memory:
-        memory.compact()
-    show(memory.status(), as_json)
+        deleted = memory.compact()
+    show(memory.status() | {"deleted_rows": deleted}, as_json, f"Deleted {deleted:,} rows.")

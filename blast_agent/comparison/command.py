@@ -12,7 +12,7 @@ from blast_agent.comparison.plan import Cell, Existing, Job, Request, Selection,
 from blast_agent.comparison.results import collect
 from blast_agent.comparison.runner import JobRunner
 from blast_agent.core.evaluation import Environments
-from blast_agent.core.tasks import TaskEnvFactory
+from blast_agent.core.tasks import CopiedFactory, TaskEnvFactory
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
@@ -41,7 +41,7 @@ def _spaces_and_environments(
     if isinstance(source, Existing):
         with RunFolder(source.path).read() as catalog:
             spaces = catalog.spaces
-        copy = EnvSnapshot.of(factory) if factory else None
+        copy = CopiedFactory.of(factory) if factory else None
         environments = supplies.environments(source.tasks, spaces, settings, copy)
         if not environments:
             raise BlastError("no task has an environment to play in: pass --env-factory")
@@ -113,7 +113,7 @@ def compare(
     request = Request.parse(given(wanted) | {"final_only": final_only})
     count = Settings().updated(workers=workers).workers or default_workers()
     source, out = Path(source).expanduser().resolve(), Path(out).expanduser().resolve()
-    cells, cache = plan(source, request, settings), Cache(out)
+    cells, cache = plan(source, request, settings, env_factory), Cache(out)
     spaces, environments = _spaces_and_environments(cells, env_factory)
     planned = phases(cells)
     if dry_run:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from blast_agent.comparison.plan import Cell, Job, Learning, Scoring, Selection
-from blast_agent.core.training import CHOOSING_EPISODES
+from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.tuning import SCREENING_EPISODES, share_out
 from blast_agent.recipe import Recipe
 

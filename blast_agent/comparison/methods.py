@@ -1,11 +1,12 @@
 """The methods that can be compared, as users name them."""
 
-import hashlib
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from blast_agent.comparison.sources import source_digest
 from blast_agent.errors import BlastError, unknown
 from blast_agent.selection.methods import Methods, resolve
 from blast_agent.selection.pruners import uniform
@@ -46,21 +47,27 @@ class Method:
         """Whether it runs once for each of the comparison's numbers of rows to keep."""
         return self.plays == "memory" and not self._sets_own_size
 
-    @property
+    @cached_property
     def sources(self) -> dict[str, str]:
-        """For each `file.py:function` that the method names, a digest of the file."""
+        """For each `file.py:function` that the method names, a digest of its source."""
         digests = {}
         for name in [*self.options.get("heuristics", ()), self.options.get("pruner", "")]:
             if ":" in name:
-                file = Path(name.rpartition(":")[0])
-                digests[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+                digests[name] = source_digest(Path(name.rpartition(":")[0]))
         return digests
 
     def resolved(self, shared: dict[str, Any]) -> tuple[Settings, Methods]:
         """Its settings and functions, on top of the options that every method has."""
         if self._sets_own_size:
             shared = {key: value for key, value in shared.items() if key not in _SIZE_SETTINGS}
-        settings, functions = resolve(shared | self.options)
+        options = shared | self.options
+        # What is set for all methods applies to those that have a use for it.
+        plain = {
+            key: value for key, value in options.items() if key not in ("heuristics", "pruner")
+        }
+        for name in Settings().updated(**plain).idle(plain).keys() - self.options.keys():
+            del options[name]
+        settings, functions = resolve(options)
         if functions.pruner is uniform or self.plays != "memory":
             settings = settings.updated(trials=0)  # λ has no effect, so there is nothing to tune
         return settings, functions

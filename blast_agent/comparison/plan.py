@@ -17,6 +17,7 @@ from pydantic import Field
 
 from blast_agent.comparison.cache import digest
 from blast_agent.comparison.methods import SETTINGS, Method, parse_method
+from blast_agent.comparison.sources import function_digest
 from blast_agent.errors import BlastError, unknown
 from blast_agent.schema import Count, PositiveCount, Schema, given
 from blast_agent.selection.methods import Methods, resolve
@@ -62,9 +63,10 @@ class Existing:
     tasks: list[TaskRecord]
     archive: list[Archived]
     settings: Settings
+    factory: str | None = None  # a digest of the `env_factory`
 
     @classmethod
-    def at(cls, path: Path) -> "Existing":
+    def at(cls, path: Path, factory: str | None = None) -> "Existing":
         with RunFolder(path).read() as catalog:
             tasks = catalog.tasks
             archive = catalog.events(Archived)
@@ -74,11 +76,11 @@ class Existing:
         visit_count = sum(task.revision for task in tasks)
         if len(archive) != visit_count:  # an archive that lacks some visits is of no use
             archive = []
-        return cls(path, tasks, archive, settings)
+        return cls(path, tasks, archive, settings, factory)
 
     @cached_property
     def key(self) -> str:
-        return digest(self.tasks, self.archive)
+        return digest(self.tasks, self.archive, self.factory)
 
     @property
     def task_count(self) -> int:
@@ -249,14 +251,14 @@ def _check_request(request: Request, methods: Sequence[Method]) -> None:
         _refuse_repeats(name, values)
 
 
-def _read_origin(source: Path, request: Request) -> Stream | Existing:
+def _read_origin(source: Path, request: Request, factory: Any) -> Stream | Existing:
     if source.is_file():
         return Stream.parse(read_stream(source))
     if request.online_seeds:
         raise BlastError("online seeds need a stream file: a folder has been learned already")
     if not source.exists():
         raise BlastError(f"{source} is neither a run folder nor a stream file")
-    return Existing.at(source)
+    return Existing.at(source, function_digest(factory) if factory else None)
 
 
 def _selection(
@@ -282,7 +284,9 @@ def _selection(
     return Selection(method, source, reference, keep, settings, functions, scoring)
 
 
-def plan(source: Path, request: Request, options: dict[str, Any]) -> list[Cell]:
+def plan(
+    source: Path, request: Request, options: dict[str, Any], env_factory: Any = None
+) -> list[Cell]:
     """A cell for each method, online seed, size and seed.
 
     `source` is a stream file or a run folder. `options` are settings for every method.
@@ -293,7 +297,7 @@ def plan(source: Path, request: Request, options: dict[str, Any]) -> list[Cell]:
     methods = [parse_method(text) for text in request.methods]
     _check_request(request, methods)
 
-    origin = _read_origin(source, request)
+    origin = _read_origin(source, request, env_factory)
     online_seeds: Sequence[int | None]
     if isinstance(origin, Existing):
         inherited = origin.settings

@@ -1,42 +1,67 @@
 """Keeping a memory within its budget, at the expense of the tasks that it retains best."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
 from blast_agent.core.consolidation import selection_rng
-from blast_agent.core.retention import normalised
 from blast_agent.data.episodes import windows
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError, DamagedError
 from blast_agent.policy.memory_policy import policy_bytes
 from blast_agent.recipe import Recipe
+from blast_agent.schema import MAX_COUNT
 from blast_agent.selection.pruners import rare_rows, select, tilted
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import TaskRecord
+from blast_agent.task_names import name_key
 
 NEED_OF_FORGOTTEN = 5.0  # a task that is wholly forgotten, beside 1 for one that is retained
 _NEW_TASK_RETENTION = 0.9  # assumed until measured: rows given up do not come back
-_LEAST_ROWS = 100
-_LEAST_ROW_BYTES = 60_000
+LEAST_ROWS = 100  # for each task; fewer were not measured to retain one
 _HEADER_BYTES = 4096  # more than that of a pool's file
+_SMALL_COLUMNS_BYTES = 42  # of a row: its reward, returns, flags, counters and scores
 
 
-def check_budget(settings: Settings, spaces: Spaces) -> None:
-    if settings.budget and (settings.budget.rows or math.inf) < _LEAST_ROWS:
+@dataclass(frozen=True)
+class Shrunk:
+    deleted: int = 0  # rows
+    exceeded: str | None = None  # why, if the pools are still over the budget
+
+
+def _row_bytes(spaces: Spaces, settings: Settings) -> int:
+    """A row has three observations and three actions."""
+    observation = sum(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in spaces.parts)
+    action = math.prod(spaces.action_shape) * np.dtype(spaces.action_dtype).itemsize
+    probes = 0 if spaces.has_images else settings.probes_for(MAX_COUNT, spaces.motors)
+    return 3 * (observation + action) + probes * spaces.action_size + _SMALL_COLUMNS_BYTES
+
+
+def _policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
+    """A later call may train with the default recipe, whose policy must fit too."""
+    return max(policy_bytes(spaces, one, tasks) for one in (recipe, Recipe()))
+
+
+def check_budget(settings: Settings, spaces: Spaces, task_names: Iterable[str]) -> None:
+    """Refuse a budget that leaves too few rows for each of these tasks."""
+    budget, count = settings.budget, len({name_key(name) for name in task_names})
+    if budget is None or not budget.is_limit:
+        return
+    tasks = "a task" if count == 1 else f"{count} tasks"
+    refusal = f"a budget of {budget} could not retain {tasks}: give at least"
+    if (budget.rows or math.inf) < LEAST_ROWS * count:
+        raise BlastError(f"{refusal} {LEAST_ROWS * count:,} rows, bytes such as 50MB, or none")
+    least = _policy_bytes(spaces, settings.training, count)
+    least += count * (LEAST_ROWS * _row_bytes(spaces, settings) + _HEADER_BYTES)
+    if (budget.bytes or math.inf) < least:
         raise BlastError(
-            f"a budget of {settings.budget} could not retain a task: "
-            f"give at least {_LEAST_ROWS} rows, or bytes such as 50MB"
-        )
-    least = policy_bytes(spaces, settings.training, 1) + _LEAST_ROW_BYTES
-    if settings.budget and (settings.budget.bytes or math.inf) < least:
-        raise BlastError(
-            f"a budget of {settings.budget} leaves too little beside the memory policy, which "
-            f"counts too: give at least {math.ceil(least / 1000)}kB, or a number of rows"
+            f"{refusal} {math.ceil(least / 1000)}kB, as the memory policy counts too; "
+            "or a number of rows, or none"
         )
 
 
@@ -53,7 +78,7 @@ def shares(sizes: Array, needs: Array, total: float) -> Array:
 def _needs(catalog: Catalog, tasks: Sequence[TaskRecord]) -> Array:
     retained: dict[str, float] = {}
     if policy := catalog.promoted:
-        retained = policy.stand_ins | normalised(policy.returns, tasks)
+        retained = policy.stand_ins | policy.choosing_scores
     retention = np.array([retained.get(task.name, _NEW_TASK_RETENTION) for task in tasks])
     return np.asarray(1 + (NEED_OF_FORGOTTEN - 1) * (1 - retention))
 
@@ -77,27 +102,33 @@ def _shrink(catalog: Catalog, task: TaskRecord, count: int) -> None:
     catalog.put_task(task.updated(pool=file, pool_rows=count, rows_kept=len(kept)), kept)
 
 
-def enforce_budget(catalog: Catalog, recipe: Recipe) -> int:
-    """Shrink the pools, within a consolidation's transaction. Returns the rows deleted."""
-    budget, tasks = catalog.budget, catalog.tasks
+def enforce_budget(catalog: Catalog, recipe: Recipe) -> Shrunk:
+    """Shrink the pools, within a consolidation's transaction.
+
+    Tasks that arrive during training cannot be refused, so each keeps `LEAST_ROWS` regardless.
+    """
+    budget = catalog.budget
     if budget is None:
-        return 0
+        return Shrunk()
     catalog.forget_old_policies()
+    tasks = catalog.tasks
     rows = np.array([task.pool_rows for task in tasks])
     if budget.bytes:
         row_cost = np.array([catalog.arrays.size(task.pool) or 1 for task in tasks]) / rows
-        # A later call may train with the default recipe, whose policy must fit too.
-        policy = max(policy_bytes(catalog.spaces, r, len(tasks)) for r in (recipe, Recipe()))
+        policy = _policy_bytes(catalog.spaces, recipe, len(tasks))
         room = budget.bytes - policy - _HEADER_BYTES * len(tasks)
     else:
         row_cost, room = np.ones(len(tasks)), budget.rows or 0
-    # Every task keeps its first row whatever happens.
-    spare = shares((rows - 1) * row_cost, _needs(catalog, tasks), max(room - row_cost.sum(), 0))
-    counts = 1 + (spare / row_cost + 1e-6).astype(int)
+    least = np.minimum(rows, LEAST_ROWS)
+    spare_room = room - least @ row_cost
+    spare = shares((rows - least) * row_cost, _needs(catalog, tasks), max(spare_room, 0))
+    counts = least + (spare / row_cost + 1e-6).astype(int)
     deleted = 0
     for task, count in zip(tasks, counts.tolist(), strict=True):
         if count < task.pool_rows:
             with suppress(DamagedError):  # reading that task says so; the new rows must be saved
                 _shrink(catalog, task, count)
                 deleted += task.pool_rows - count
-    return deleted
+    if spare_room >= 0:
+        return Shrunk(deleted)
+    return Shrunk(deleted, f"{budget} cannot hold the {LEAST_ROWS} rows that each task needs")

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from blast_agent.core import loop
-from blast_agent.core.budget import enforce_budget
+from blast_agent.core.budget import Shrunk, enforce_budget
 from blast_agent.core.consolidation import Experience
 from blast_agent.core.promotion import Evaluated
 from blast_agent.core.training import TrainingJob
@@ -26,6 +26,7 @@ from blast_agent.store.records import (
     InboxEntry,
     Measurement,
     PolicyRecord,
+    Returns,
     TaskRecord,
     TrialRecord,
     coverage_of,
@@ -77,6 +78,7 @@ class SavedRevision:
     scores: dict[str, Array]
     new_rows: int
     archived: Archived | None
+    disagreement: str | None = None
 
 
 def consolidate_to_files(
@@ -102,17 +104,22 @@ def consolidate_to_files(
         )
     pool = done.revision.pool
     record = done.revision.record.updated(pool=files.save_rows(pool))
-    return SavedRevision(record, done.revision.kept, pool.scores, len(done.local_buffer), archived)
+    kept, new_rows = done.revision.kept, len(done.local_buffer)
+    return SavedRevision(record, kept, pool.scores, new_rows, archived, done.disagreement)
 
 
 def add_revision(
-    catalog: Catalog, experience: Experience, saved: SavedRevision, entry: InboxEntry | None
-) -> tuple[int, int]:
-    """Add a task from `entry` of the inbox, or without one from `add`.
+    catalog: Catalog, experience: Experience, saved: SavedRevision, entries: Sequence[InboxEntry]
+) -> tuple[int, Shrunk]:
+    """Add a task from `entries` of the inbox, or without any from `add`.
 
-    Returns its step, and how many rows the budget deleted to make room.
+    Returns its step, and what the budget did to make room.
     """
     settings, name = experience.settings, saved.record.name
+    entry = entries[-1] if entries else None
+    for piece in entries:
+        if piece.task.name != name and not piece.detected:
+            catalog.put_recognised(piece.visit, piece.task.name, name, after_step=catalog.steps)
     step = entry.step if entry else catalog.steps + saved.new_rows
     catalog.put_task(saved.record, saved.kept)
     catalog.set("spaces", experience.spaces)
@@ -123,14 +130,14 @@ def add_revision(
         catalog.note(saved.archived.updated(step=step))
     if settings.budget:
         catalog.set("budget", settings.budget if settings.budget.is_limit else None)
-    deleted = enforce_budget(catalog, settings.training)
+    shrunk = enforce_budget(catalog, settings.training)
     if entry:
         if entry.change:
             catalog.note(entry.change)
         if entry.stream and entry.stream.visits >= catalog.stream_position.visits:
             catalog.set("stream_position", entry.stream.updated(task=name))
-        catalog.mark_consolidated(entry)
-    return step, deleted
+        catalog.mark_consolidated(entries)
+    return step, shrunk
 
 
 def _policy_point(policy: PolicyRecord, step: int) -> Measurement:
@@ -154,6 +161,7 @@ def promote(
         seed=job.seed,
         returns=evaluated.returns,
         stand_ins=evaluated.stand_ins,
+        choosing_scores=candidate.scores,
     )
     catalog.append(record)
     if catalog.budget:
@@ -192,9 +200,26 @@ def add_curve_point(catalog: Catalog, point: Measurement, visit: str) -> list[Me
     return points
 
 
-def compact(catalog: Catalog) -> None:
-    """Replace each pool with its kept rows."""
+def add_baselines(
+    catalog: Catalog, records: Sequence[TaskRecord], policy_returns: dict[str, Returns]
+) -> None:
+    """Replace the records of tasks that have been measured late, and the policy's returns."""
+    for record in records:
+        catalog.put_task(record, catalog.kept(record))
+    if policy := catalog.promoted:
+        stand_ins = {
+            name: one for name, one in policy.stand_ins.items() if name not in policy_returns
+        }
+        catalog.put_policy(
+            policy.updated(returns=policy.returns | policy_returns, stand_ins=stand_ins)
+        )
+
+
+def compact(catalog: Catalog) -> int:
+    """Replace each pool with its kept rows. Returns how many rows that deletes."""
+    deleted = sum(task.pool_rows - task.rows_kept for task in catalog.tasks)
     for task in catalog.tasks:
         rows = catalog.kept_rows(task)
         task = task.updated(pool=catalog.arrays.save_rows(rows), pool_rows=len(rows), frozen=True)
         catalog.put_task(task, np.arange(len(rows)))
+    return deleted

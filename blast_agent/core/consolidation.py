@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from blast_agent.core.evaluation import Policy, RandomPolicy, returns_of
+from blast_agent.core import baselines
+from blast_agent.core.baselines import Baselines
+from blast_agent.core.env_check import disagreement, signature_of, signatures_differ
 from blast_agent.core.local_policy import Snapshot, StateLog, best_snapshot
 from blast_agent.data.episodes import best_episodes, sample, windows
 from blast_agent.data.hashes import digest, fingerprints
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, rows_of
+from blast_agent.detection.worlds import worlds_differ
 from blast_agent.envs.guard import TaskEnv
-from blast_agent.errors import BlastError, DivergedError, explained
+from blast_agent.errors import BlastError, DivergedError, NameTakenError, explained
 from blast_agent.progress import report_progress
 from blast_agent.sb3.rollouts import roll_out
 from blast_agent.seeds import derive, generator, global_seed
@@ -22,7 +26,7 @@ from blast_agent.selection.probes import probe, spread_of
 from blast_agent.selection.pruners import rare_rows, select
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
-from blast_agent.store.records import Returns, Task, TaskRecord
+from blast_agent.store.records import Signature, Task, TaskRecord
 
 VISITED_STATES = 2000
 UNSAVED_POOL = "0" * 64  # in a record, until its pool has a file
@@ -51,6 +55,16 @@ class Experience:
     env: TaskEnv | None = None
     rollout_steps: int = 0  # with a learner and an environment, generate the rows instead
     earlier: Revision | None = None  # the task so far, if this extends it
+    pieces: int = 1  # entries of the inbox that were joined into `rows`
+    split_from: str | None = None
+    may_be_another_world: bool = False  # than that of `earlier`
+    env_may_disagree: bool = False  # with `rows`
+
+
+@dataclass(frozen=True)
+class EnvCheck:
+    disagreement: str | None = None  # with the rows
+    signature: Signature = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ class Consolidated:
     revision: Revision
     local_buffer: Transitions
     local_policy: AgentSource | None
+    disagreement: str | None = None  # between the environment and the rows
 
 
 @dataclass(frozen=True)
@@ -83,13 +98,40 @@ class Labelled:
     pool: Transitions
     agent: Agent
     probe_spread: tuple[float, ...]
-    returns: Returns | None
+    baselines: Baselines
+    choosing_return: float | None
     state_log: StateLog | None = None
 
 
 def selection_rng(seed: int, task: str) -> np.random.Generator:
     """The same for every λ, so that trials differ by their weights and not by luck."""
     return generator(seed, "select", task)
+
+
+def episode_steps(experience: Experience) -> int | None:
+    """A reference from logged episodes holds only for episodes of their length."""
+    if experience.earlier:
+        return experience.earlier.record.episode_steps
+    if experience.snapshots or not experience.rows or experience.task.own_reference is not None:
+        return None
+    return baselines.logged_time_limit(experience.rows)
+
+
+def with_time_limit(experience: Experience) -> Experience:
+    if experience.env is None:
+        return experience
+    return replace(experience, env=replace(experience.env, episode_steps=episode_steps(experience)))
+
+
+def check_env(experience: Experience) -> EnvCheck:
+    rows, env = experience.rows, experience.env
+    if env is None or not experience.env_may_disagree:
+        return EnvCheck()
+    if experience.earlier and not (rows or experience.snapshots):
+        rows = experience.earlier.pool
+    if rows and (cause := disagreement(rows, env, experience.settings.seed)):
+        return EnvCheck(cause)  # its signature would not be that of the task's world
+    return EnvCheck(signature=signature_of(env))
 
 
 def choose_local_policy(experience: Experience) -> AgentSource | None:
@@ -106,6 +148,8 @@ def local_buffer(experience: Experience, agent: Agent | None) -> Transitions:
         seed = derive(experience.settings.seed, "rollout", name, revision)
         with global_seed(seed), explained("the rollout failed"):
             rows = roll_out(agent, experience.env, experience.rollout_steps, seed % 2**30)
+    if rows is None and experience.earlier:  # it only describes the task further
+        return experience.earlier.pool[:0]
     if not rows:
         raise BlastError(f"task {name!r} has no usable rows")
     return rows
@@ -118,29 +162,41 @@ def pool_rng(experience: Experience, rows: Transitions) -> np.random.Generator:
     )
 
 
-def is_repeat(experience: Experience, rows: Transitions) -> bool:
-    """Whether the task has been given exactly these rows before."""
-    return experience.earlier is not None and digest(rows) in experience.earlier.record.digests
+def adds_nothing(experience: Experience, rows: Transitions) -> bool:
+    """Whether there are no rows, or the task has been given exactly these before."""
+    return experience.earlier is not None and (
+        not rows or digest(rows) in experience.earlier.record.digests
+    )
+
+
+def refuse_another_world(experience: Experience, rows: Transitions, check: EnvCheck) -> None:
+    earlier = experience.earlier
+    if earlier is None or not experience.may_be_another_world:
+        return
+    other_env = signatures_differ(earlier.record.signature, check.signature)
+    if other_env or worlds_differ(experience.spaces, earlier.pool, rows):
+        raise NameTakenError(
+            f"these rows are of another world than task {earlier.record.name!r}, as the same "
+            "states and actions lead to other states or rewards: give each world its own name"
+        )
 
 
 def sample_pool(experience: Experience, rows: Transitions, rng: np.random.Generator) -> Sample:
     """A uniform sample of the local buffer and its rare rows, beside the task's earlier pool."""
     settings, earlier = experience.settings, experience.earlier
-    episodes, new_keep = int(rows.episodes.max()) + 1, settings.rows_to_keep(len(rows))
-    rare = rare_rows(rows, len(rows), new_keep, experience.methods.pruner)
+    episodes, own_share = int(rows.episodes.max()) + 1, settings.rows_to_keep(len(rows))
+    rare = rare_rows(rows, len(rows), own_share, experience.methods.pruner)
     new = sample(rows, settings.pool_size(len(rows)), rng, settings.rows_per_window, first=rare)
     if earlier is None:
-        keep = min(new_keep, len(new))
+        keep = min(own_share, len(new))
         return Sample(None, new.in_memory(), len(rows), episodes, keep, (digest(rows),))
 
     record = earlier.record
     # A job that restarts from the same seed takes the same steps again.
     new = new[~np.isin(fingerprints(new), fingerprints(earlier.pool))].in_memory()
     new = replace(new, episodes=new.episodes + record.episodes_seen)
-    # Rounding each piece of a task alone would add up the errors.
-    before = record.rows_seen
-    new_keep = settings.rows_to_keep(before + len(rows)) - settings.rows_to_keep(before)
-    keep = record.rows_kept + min(new_keep, len(new))
+    added = settings.rows_to_add(len(rows), record.rows_seen, record.rows_kept)
+    keep = record.rows_kept + min(added, len(new))
     if settings.keep:
         keep = min(settings.keep, record.pool_rows + len(new))
     return Sample(
@@ -181,14 +237,6 @@ def _with_labels(
     return replace(rows, local_actions=actions, probe_actions=probe_actions)
 
 
-def _reference_returns(experience: Experience, policy: Policy) -> Returns | None:
-    if experience.env is None:
-        return None
-    settings = experience.settings
-    seed = derive(settings.seed, "reference", experience.task.name)
-    return returns_of(policy, experience.env, settings.training.episodes, seed)
-
-
 def label(
     experience: Experience, sampled: Sample, rows: Transitions, agent: Agent | None
 ) -> Labelled:
@@ -196,25 +244,37 @@ def label(
 
     Without an agent, the best episodes among `rows` set the reference and are cloned.
     """
-    state_log, best_rows = None, None
-    if agent:
-        state_log = StateLog(agent) if experience.env else None
-        returns = _reference_returns(experience, state_log or agent)
-    else:
-        best_rows, episode_returns = best_episodes(rows)
-        returns = Returns.of(episode_returns) if episode_returns else None
-
-    earlier = experience.earlier
-    earlier_returns = earlier.record.local_returns if earlier else None
-    if earlier and earlier_returns and returns and earlier_returns.mean > returns.mean:
+    env, settings, earlier = experience.env, experience.settings, experience.earlier
+    before = Baselines.of(earlier.record) if earlier else Baselines()
+    found, choosing_return, state_log, best_rows = Baselines(), None, None, None
+    if agent is None:
+        best_rows, found = best_episodes(rows)[0], baselines.of_log(rows, env, settings)
+        choosing_return = found.local.mean if found.local else None
+    elif env:
+        choosing_return = baselines.choosing_return(agent, env, settings)
+    if earlier and _earlier_was_better(earlier.record, choosing_return):
         return _label_as_before(experience, sampled, earlier)
 
+    if agent and env:
+        state_log = StateLog(agent)
+        found = baselines.of_agent(state_log, env, settings, before.random)
+    if found.local is None:
+        found = replace(before, random=found.random)
+    found = replace(found, random=found.random or before.random)
     agent = agent or _fit_agent(experience, rows, cloned=best_rows)
     pool = sampled.rows
     spread = spread_of(pool, experience.spaces)
-    probes = experience.settings.probes_for(sampled.keep) if any(spread) else 0
+    probes = settings.probes_for(sampled.keep, experience.spaces.motors) if any(spread) else 0
     pool = _with_labels(pool, agent, spread, probes)
-    return Labelled(pool, agent, spread, returns or earlier_returns, state_log)
+    return Labelled(pool, agent, spread, found, choosing_return, state_log)
+
+
+def _earlier_was_better(record: TaskRecord, choosing_return: float | None) -> bool:
+    if choosing_return is None or record.local_returns is None:
+        return False
+    if record.choosing_return is None:
+        return record.local_returns.mean > choosing_return
+    return record.choosing_return > choosing_return
 
 
 def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision) -> Labelled:
@@ -225,7 +285,10 @@ def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision)
     if sampled.new:
         probes = earlier.pool.probe_actions.shape[1]
         parts.append(_with_labels(sampled.new, agent, spread, probes))
-    return Labelled(Transitions.concatenate(parts), agent, spread, earlier.record.local_returns)
+    env, settings = experience.env, experience.settings
+    record = baselines.with_baselines(earlier.record, earlier.pool, env, settings)
+    pool = Transitions.concatenate(parts)
+    return Labelled(pool, agent, spread, Baselines.of(record), record.choosing_return)
 
 
 def _visited_states(labelled: Labelled, rng: np.random.Generator) -> Observations:
@@ -288,23 +351,32 @@ def prune(experience: Experience, sampled: Sample, pool: Transitions, weights: W
     return np.concatenate([staying, first + chosen])
 
 
+def _told(experience: Experience) -> dict[str, Any]:
+    """What the user says of the task. What they did not say this time stays as it was."""
+    told = dict(experience.task)
+    if earlier := experience.earlier:
+        told = {k: getattr(earlier.record, k) if told[k] is None else told[k] for k in told}
+    return told
+
+
+def redescribed(experience: Experience) -> Revision:
+    """The task so far, with no new rows."""
+    assert experience.earlier is not None
+    return replace(
+        experience.earlier, record=experience.earlier.record.updated(**_told(experience))
+    )
+
+
 def describe_task(
-    experience: Experience, sampled: Sample, labelled: Labelled, pool: Transitions
+    experience: Experience, sampled: Sample, labelled: Labelled, pool: Transitions, check: EnvCheck
 ) -> TaskRecord:
-    """The new revision's record. What the user did not say this time stays as it was."""
+    """The new revision's record."""
     settings = experience.settings
     earlier = experience.earlier.record if experience.earlier else None
-    told = dict(experience.task)
-    if earlier:
-        told = {key: getattr(earlier, key) if told[key] is None else told[key] for key in told}
-    random_returns = earlier.random_returns if earlier else None
-    if random_returns is None:
-        random_policy = RandomPolicy(experience.spaces, generator(settings.seed, "random"))
-        random_returns = _reference_returns(experience, random_policy)
     quartiles = {name: np.percentile(s, [25, 50, 75]).tolist() for name, s in pool.scores.items()}
     return TaskRecord(
-        **told,
-        revision=earlier.revision + 1 if earlier else 1,
+        **_told(experience),
+        revision=(earlier.revision if earlier else 0) + experience.pieces,
         rows_seen=sampled.rows_seen,
         rows_kept=sampled.keep,
         pool_rows=len(pool),
@@ -317,6 +389,11 @@ def describe_task(
         window=settings.rows_per_window,
         probe_spread=labelled.probe_spread,
         digests=sampled.digests,
-        local_returns=labelled.returns,
-        random_returns=random_returns,
+        local_returns=labelled.baselines.local,
+        random_returns=labelled.baselines.random,
+        by_chance=labelled.baselines.by_chance,
+        choosing_return=labelled.choosing_return,
+        episode_steps=episode_steps(experience),
+        signature=check.signature or (earlier.signature if earlier else ()),
+        split_from=earlier.split_from if earlier else experience.split_from,
     )

@@ -7,6 +7,7 @@ from blast_agent.core.evaluation import Environments, play_tasks
 from blast_agent.core.local_policy import CURVE_EPISODES, Snapshot, curve_seed
 from blast_agent.core.workers import Workers
 from blast_agent.data.spaces import Spaces
+from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.seeds import derive
 from blast_agent.settings import Settings
 from blast_agent.store.records import Measurement, Task
@@ -21,6 +22,7 @@ class Visit:
 
     id: str
     task: Task
+    env: EnvSnapshot | None
     spaces: Spaces
     settings: Settings
     earlier_tasks: Set[str]
@@ -33,6 +35,7 @@ class CurvePoint:
     visit: Visit
     snapshot: Snapshot
     at_boundary: bool
+    unless_it_goes_on: bool = False  # it is dropped if the next visit is to the same task
 
 
 def measure_point(

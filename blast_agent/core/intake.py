@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from blast_agent.core.consolidation import Experience
+from blast_agent.core.consolidation import Experience, Revision
 from blast_agent.core.local_policy import Snapshot
-from blast_agent.core.tasks import PlannedTask, check_env, check_settings
+from blast_agent.core.tasks import PlannedTask, check_env
 from blast_agent.data.columns import infer_spaces, to_transitions, widened_for
 from blast_agent.data.datasets import Dataset, read_dataset
 from blast_agent.data.spaces import Spaces
@@ -110,10 +110,12 @@ def gather(
     settings: Settings,
     methods: Methods,
     folder_spaces: Spaces | None,
+    earlier: Revision | None,
 ) -> Experience:
     task, env = planned.task, planned.env
     agent = _agent_source(sources)
-    if sources.data is None and not (agent and env):
+    only_describes = earlier is not None and sources.data is None and agent is None
+    if sources.data is None and not ((agent and env) or only_describes):
         raise BlastError("give data, or an agent and an environment to roll it out in")
     if not 1 <= sources.rollout_steps <= MAX_ROLLOUT_STEPS:
         raise BlastError(
@@ -121,12 +123,15 @@ def gather(
         )
     dataset = sources.dataset()
     known = _described_spaces(folder_spaces, env, dataset)
-    if dataset and agent is None:
+    if only_describes:
+        assert known is not None
+        spaces = known
+    elif dataset and agent is None:
         spaces = _without_agent(known, dataset)
     else:
         model_or_file = agent if isinstance(agent, AgentFile) else sources.agent
         spaces = _with_agent(known, dataset, model_or_file)
-    check_settings(settings, spaces)
+    settings.training.require_actions(spaces.discrete)
     time_limit = check_env(env, spaces, task.name) if env else None
     return Experience(
         task,
@@ -137,4 +142,7 @@ def gather(
         snapshots=[Snapshot(0, agent)] if agent else [],
         env=TaskEnv(task.name, env, spaces, settings.episode_seconds) if env else None,
         rollout_steps=0 if dataset else sources.rollout_steps,
+        earlier=earlier,
+        may_be_another_world=True,
+        env_may_disagree=True,
     )

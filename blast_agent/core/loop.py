@@ -20,11 +20,16 @@ from blast_agent.selection.weights import Weights
 
 def consolidate(experience: Experience, weights: Weights) -> Consolidated:
     """At a boundary: sample the local buffer, label and score the sample, and prune it by λ."""
+    experience = consolidation.with_time_limit(experience)
+    check = consolidation.check_env(experience)
     local_policy = consolidation.choose_local_policy(experience)
     agent = local_policy(experience.spaces, experience.settings.device) if local_policy else None
     rows = consolidation.local_buffer(experience, agent)
-    if experience.earlier and consolidation.is_repeat(experience, rows):
-        return Consolidated(experience.earlier, rows[:0], None)
+    if consolidation.adds_nothing(experience, rows):
+        return Consolidated(
+            consolidation.redescribed(experience), rows[:0], None, check.disagreement
+        )
+    consolidation.refuse_another_world(experience, rows, check)
 
     rng = consolidation.pool_rng(experience, rows)
     sampled = consolidation.sample_pool(experience, rows, rng)
@@ -32,8 +37,8 @@ def consolidate(experience: Experience, weights: Weights) -> Consolidated:
     pool = consolidation.score(experience, labelled, rng)
     kept = consolidation.prune(experience, sampled, pool, weights)
 
-    record = consolidation.describe_task(experience, sampled, labelled, pool)
-    return Consolidated(Revision(record, pool, kept), rows, local_policy)
+    record = consolidation.describe_task(experience, sampled, labelled, pool, check)
+    return Consolidated(Revision(record, pool, kept), rows, local_policy, check.disagreement)
 
 
 def retrain(
@@ -43,7 +48,7 @@ def retrain(
 
     New `weights` first select the rows again. Without an incumbent, the new policy wins.
     """
-    candidate = workers.run(partial(training.train, job, weights))
+    candidate = workers.run(partial(training.train_for_use, job, weights))
     verdict = promotion.compare(job, candidate.policy, incumbent, workers)
     returns = promotion.report(job, candidate.policy, workers)  # on episodes that chose nothing
     return Evaluated(candidate, verdict, returns, job.stand_ins(candidate.policy))

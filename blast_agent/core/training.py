@@ -1,9 +1,10 @@
 """Selecting rows and training a policy on them, as both retraining and a trial of λ do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
+from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.consolidation import Revision, selection_rng
 from blast_agent.core.evaluation import Environments, play_tasks, steps_in, try_out
 from blast_agent.core.retention import forgetting_loss, imitation, normalised
@@ -21,8 +22,11 @@ from blast_agent.settings import TRANSFORMER_WINDOW, Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import Returns, TaskRecord
 
-CHOOSING_EPISODES = 10  # on each task, for a final trial or a candidate
+if TYPE_CHECKING:
+    from blast_agent.offline.batches import TrainingTask
+
 GOOD_ENOUGH_LOSS = 0.03
+UNLEARNED_WEIGHT = 0.1  # in training, of a task that was never learned
 _STAND_IN_ROWS = 4096
 
 
@@ -88,7 +92,8 @@ class TrainingJob:
             name = task.record.name
             if name not in self.environments or task.record.learned is None:
                 rows = task.pool[:: len(task.pool) // _STAND_IN_ROWS + 1].in_memory()
-                estimates[name] = imitation(policy.for_task(name), rows)
+                told = policy.for_task(name) if policy.takes_task else policy
+                estimates[name] = imitation(told, rows)
         return estimates
 
     def loss(self, returns: Mapping[str, Returns]) -> float:
@@ -102,6 +107,7 @@ class Candidate:
     policy: MemoryPolicy
     kept: dict[str, Array]  # the rows of each task's pool that it learned from
     steps: int = 0  # of the simulator, spent on choosing it
+    scores: dict[str, float] = field(default_factory=dict)  # on the episodes that chose it
 
 
 def _require_windows(job: TrainingJob) -> None:
@@ -113,43 +119,67 @@ def _require_windows(job: TrainingJob) -> None:
             )
 
 
+def _choosing_returns(job: TrainingJob, policy: MemoryPolicy) -> dict[str, Returns]:
+    return play_tasks(policy, job.environments, CHOOSING_EPISODES, derive(job.seed, "checkpoint"))
+
+
+def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, "TrainingTask"]:
+    from blast_agent.offline.batches import TrainingTask
+
+    tasks = {}
+    for task in job.tasks:
+        record = task.record
+        rows = task.pool[kept[record.name]].in_memory()
+        weight = UNLEARNED_WEIGHT if record.learned is False else 1.0
+        tasks[record.name] = TrainingTask(rows, record.probe_spread, weight=weight)
+    return tasks
+
+
 def train(job: TrainingJob, weights: Weights | None) -> Candidate:
     """Train from scratch, on the rows that `weights` select or else on those already kept.
 
     Policies of equal training loss can settle into different gaits, so one that falls short gets
     brief warm restarts, and the best is kept.
     """
-    from blast_agent.offline.batches import TrainingTask
     from blast_agent.offline.training import ActorTraining, TransformerTraining
 
     if job.recipe.algo == "dt":
         _require_windows(job)
     try_out(job.environments)
-    losses: dict[MemoryPolicy, float] = {}
-    steps = 0
+    played: dict[MemoryPolicy, dict[str, Returns]] = {}
 
-    def measure(policy: MemoryPolicy) -> None:
-        nonlocal steps
-        seed = derive(job.seed, "checkpoint")
-        returns = play_tasks(policy, job.environments, CHOOSING_EPISODES, seed)
-        losses[policy] = job.loss(returns)
-        steps += steps_in(returns)
+    def best() -> MemoryPolicy:
+        return min(played, key=lambda policy: job.loss(played[policy]))
 
     with global_seed(derive(job.seed, "train")):
-        kept, tasks = {}, {}
-        for task in job.tasks:
-            name = task.record.name
-            kept[name] = task.selected(weights)
-            tasks[name] = TrainingTask(task.pool[kept[name]].in_memory(), task.record.probe_spread)
+        kept = {task.record.name: task.selected(weights) for task in job.tasks}
         kind = TransformerTraining if job.recipe.algo == "dt" else ActorTraining
-        training = kind(tasks, job.spaces, job.recipe)
+        training = kind(_training_tasks(job, kept), job.spaces, job.recipe)
         policies = list(training.candidates(report_progress))
         if not job.measurable or (len(policies) == 1 and not job.recipe.restarts):
             return Candidate(policies[-1], kept)
         for policy in reversed(policies):  # so that the later of two equal policies wins
-            measure(policy)
+            played[policy] = _choosing_returns(job, policy)
         for _ in range(job.recipe.restarts):
-            if isinstance(training, ActorTraining) and min(losses.values()) > GOOD_ENOUGH_LOSS:
-                measure(training.restart(report_progress))
-    best = min(losses, key=lambda policy: losses[policy])
-    return Candidate(best, kept, steps)
+            if isinstance(training, ActorTraining) and job.loss(played[best()]) > GOOD_ENOUGH_LOSS:
+                policy = training.restart(report_progress)
+                played[policy] = _choosing_returns(job, policy)
+    steps = sum(map(steps_in, played.values()))
+    return Candidate(best(), kept, steps, normalised(played[best()], job.records))
+
+
+def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
+    """`train`, and then what only a policy that is handed out needs."""
+    from blast_agent.offline.training import ActorTraining
+
+    candidate = train(job, weights)
+    if job.measurable and not candidate.scores:  # a budget is shared out by them
+        returns = _choosing_returns(job, candidate.policy)
+        steps, scores = candidate.steps + steps_in(returns), normalised(returns, job.records)
+        candidate = replace(candidate, steps=steps, scores=scores)
+    if candidate.policy.takes_task or len(job.tasks) == 1:
+        return candidate
+    with global_seed(derive(job.seed, "told")):
+        tasks = _training_tasks(job, candidate.kept)
+        (told,) = ActorTraining(tasks, job.spaces, job.recipe.told_task).candidates(report_progress)
+    return replace(candidate, policy=candidate.policy.with_actor_for_tasks(told))

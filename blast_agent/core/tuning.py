@@ -8,8 +8,9 @@ from functools import partial
 from statistics import fmean
 from typing import Self
 
+from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.evaluation import play_task, steps_in
-from blast_agent.core.training import CHOOSING_EPISODES, Candidate, TrainingJob, train
+from blast_agent.core.training import Candidate, TrainingJob, train
 from blast_agent.core.workers import Workers
 from blast_agent.errors import DivergedError
 from blast_agent.progress import report_progress
@@ -17,6 +18,7 @@ from blast_agent.recipe import Recipe
 from blast_agent.seeds import derive
 from blast_agent.selection.pruners import uniform
 from blast_agent.selection.weights import Weights
+from blast_agent.settings import LEAST_KEPT_ROWS
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import TrialRecord, coverage_of, heuristic_names
 from blast_agent.tuning.search import TrialHistory, propose, ranked, winner
@@ -44,7 +46,10 @@ def obstacle(job: TrainingJob) -> str | None:
     """Why λ cannot be tuned, if it cannot."""
     selective = [task for task in job.tasks if task.pruner not in (None, uniform)]
     if not any(len(task.pool) > len(task.kept) for task in selective):
-        return "no task has rows to choose among: each is compacted, unpruned or pruned uniformly"
+        return (
+            "no task has rows to choose among: each is compacted, pruned uniformly, or unpruned, "
+            f"as one of up to {LEAST_KEPT_ROWS:,} rows is by default"
+        )
     if not job.environments:
         return "there is no environment to play in (pass env_factory or --env-factory)"
     return None if job.measurable else "no playable task was learned"
@@ -82,7 +87,7 @@ def run_trials(
     job: TrainingJob, entrants: Sequence[Weights], screening: bool, workers: Workers
 ) -> list[TrialRecord]:
     """Train a policy for each λ, and play it on each task. One that diverges has a loss of 1."""
-    recipe = job.recipe.screening(len(job.tasks)) if screening else job.recipe
+    recipe = job.recipe.screening(len(job.tasks), job.spaces.motors) if screening else job.recipe
     training = partial(_train_unless_it_diverges, replace(job, recipe=recipe))
     candidates = workers.run_all([partial(training, weights) for weights in entrants])
 
@@ -175,8 +180,10 @@ def _screen(search: Search, trials_left: float, workers: Workers) -> Search:
     """All screening trials share one seed, so that they differ only by λ."""
     start = time.monotonic()
     waves = 1 + len(search.trials) // _TRIALS_PER_LARGER_ROUND
-    count = int(min(workers.count * waves, trials_left))
-    proposing = partial(propose, search.history, search.incumbent, count, search.job.seed)
+    # GP-UCB needs results to go by, so neither the opening nor a round takes over half the trials.
+    half = (len(search.trials) + trials_left + 1) / 2
+    count = int(min(workers.count * waves, trials_left, half))
+    proposing = partial(propose, search.history, search.incumbent, count, search.job.seed, half)
     search = _after_trials(search, search.job, workers.run(proposing), workers, screening=True)
     return replace(search, screening_seconds=search.screening_seconds + time.monotonic() - start)
 

@@ -1,8 +1,11 @@
 """Finding episodes and windows of steps among rows, and sampling from them."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
-from blast_agent.data.transitions import Array, Transitions
+from blast_agent.data.transitions import Array, Transitions, flat_columns
 
 BEST_EPISODES_SHARE = 0.2  # of the rows
 
@@ -17,8 +20,39 @@ def best_episodes(rows: Transitions) -> tuple[Array, list[float]]:
         return np.ones(len(rows), bool), []
     cut = np.quantile(rows.episode_returns[whole], 1 - BEST_EPISODES_SHARE, method="lower")
     best = rows.episode_returns >= cut
-    _, first_rows = np.unique(rows.episodes[best], return_index=True)
-    return best, rows.episode_returns[best][first_rows].tolist()
+    return best, returns_of_episodes(rows[best])
+
+
+def returns_of_episodes(rows: Transitions) -> list[float]:
+    """Of each episode among the rows that was recorded whole."""
+    _, first_rows = np.unique(rows.episodes, return_index=True)
+    returns = rows.episode_returns[first_rows]
+    return [float(one) for one in returns[np.isfinite(returns)]]
+
+
+def _observation_bytes(rows: Transitions, row: int, column: str) -> bytes:
+    arrays = flat_columns({column: getattr(rows, column)}).values()
+    return b"".join(np.asarray(array[[row]]).tobytes() for array in arrays)
+
+
+def joined(pieces: Sequence[Transitions]) -> Transitions:
+    """Consecutive recordings as one. An episode that goes on from one to the next stays one."""
+    if len(pieces) == 1:
+        return pieces[0]
+    parts, next_number = [], 0
+    unfinished: dict[bytes, tuple[int, int]] = {}  # its number and next step, by where it stands
+    for rows in pieces:
+        episodes, steps = rows.episodes + np.int32(next_number), rows.steps.copy()
+        next_number = int(episodes.max()) + 1
+        left_open, unfinished = unfinished, {}
+        for episode in np.unique(rows.episodes[np.isnan(rows.episode_returns)]):
+            own = np.flatnonzero(rows.episodes == episode)
+            if before := left_open.pop(_observation_bytes(rows, own[0], "observations"), None):
+                episodes[own], steps[own] = before[0], steps[own] + before[1]
+            end = _observation_bytes(rows, own[-1], "next_observations")
+            unfinished[end] = int(episodes[own[-1]]), int(steps[own[-1]]) + 1
+        parts.append(replace(rows, episodes=episodes, steps=steps))
+    return Transitions.concatenate(parts)
 
 
 def windows(rows: Transitions, length: int) -> Array | None:

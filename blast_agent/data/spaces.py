@@ -217,6 +217,11 @@ class Spaces(Schema):
         return self.action_count or len(self.action_low)
 
     @property
+    def motors(self) -> int:
+        """The number of continuous actions."""
+        return len(self.action_low)
+
+    @property
     def action_dtype(self) -> str:
         return "int64" if self.discrete else "float32"
 

@@ -29,13 +29,13 @@ _WORKERS_OWN_VARIABLES = ("_NUM_THREADS", "CUDA_VISIBLE_DEVICES")  # endings of 
 
 
 @cache
-def _is_users_own(file: str) -> bool:
+def is_users_own(file: str) -> bool:
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     libraries.append(str(Path(__file__).parent.parent))
     return not any(Path(file).is_relative_to(library) for library in libraries)
 
 
-def _is_setting(value: Any, depth: int = 0) -> bool:
+def is_setting(value: Any, depth: int = 0) -> bool:
     if isinstance(value, _SCALARS):
         return True
     if isinstance(value, np.ndarray):
@@ -46,7 +46,7 @@ def _is_setting(value: Any, depth: int = 0) -> bool:
         value = list(value.items())
     if not isinstance(value, list | tuple | set) or len(value) > _MAX_ITEMS or depth > _MAX_DEPTH:
         return False
-    return all(_is_setting(item, depth + 1) for item in value)
+    return all(is_setting(item, depth + 1) for item in value)
 
 
 def _owners(module: Any) -> dict[str, Any]:
@@ -64,12 +64,12 @@ def _module_settings() -> dict[str, dict[tuple[str, str], bytes]]:
     found: dict[str, dict[tuple[str, str], bytes]] = {}
     for module_name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if module_name == "__main__" or not (isinstance(file, str) and _is_users_own(file)):
+        if module_name == "__main__" or not (isinstance(file, str) and is_users_own(file)):
             continue  # a script's functions are pickled with the variables that they use
         settings = found[module_name] = {}
         for owner_name, owner in _owners(module).items():
             for name, value in list(vars(owner).items()):
-                if not name.startswith("__") and _is_setting(value):
+                if not name.startswith("__") and is_setting(value):
                     with suppress(Exception):  # then the worker's own import has to do
                         settings[owner_name, name] = pickle.dumps(value)
     return found

@@ -31,11 +31,13 @@ class TrainingTask:
     :param rows: Its kept rows.
     :param spread: How far its probes move each feature.
     :param cloned: A (N,) mask of the rows whose local actions are cloned, or None for all rows.
+    :param weight: How often the actor and the critics draw it, beside the other tasks.
     """
 
     rows: Transitions
     spread: Sequence[float] = ()
     cloned: Array | None = None
+    weight: float = 1.0
 
     @property
     def cloned_index(self) -> Array | slice:
@@ -52,16 +54,22 @@ class BatchWithLabels(TorchMiniBatch):  # type: ignore[misc]
 
 
 class BalancedSampler:
-    """Draws from tasks whose rows lie end to end, every task equally often."""
+    """Draws from tasks whose rows lie end to end, equally often unless they have `weights`."""
 
-    def __init__(self, task_sizes: Sequence[int], device: torch.device):
+    def __init__(
+        self, task_sizes: Sequence[int], device: torch.device, weights: Sequence[float] = ()
+    ):
+        self._weights = torch.tensor(weights, device=device) if len(set(weights)) > 1 else None
         self._sizes = torch.tensor(task_sizes, device=device)
         self._starts = self._sizes.cumsum(0) - self._sizes
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """The (count,) task numbers and (count,) row indices of a sample with replacement."""
         device = self._sizes.device
-        tasks = torch.randint(len(self._sizes), (count,), device=device)
+        if self._weights is None:
+            tasks = torch.randint(len(self._sizes), (count,), device=device)
+        else:
+            tasks = torch.multinomial(self._weights, count, replacement=True)
         # `randint` takes only one upper bound, and each task has its own.
         offsets = torch.randint(_RANDOM_RANGE, (count,), device=device) % self._sizes[tasks]
         return tasks, self._starts[tasks] + offsets
@@ -73,12 +81,17 @@ class Table:
     One column must be `inputs`, of (N, input size). Call `standardise` before drawing batches.
     """
 
-    def __init__(self, tasks: Sequence[Mapping[str, Array]], device: torch.device):
+    def __init__(
+        self,
+        tasks: Sequence[Mapping[str, Array]],
+        device: torch.device,
+        weights: Sequence[float] = (),
+    ):
         self.columns: dict[str, Tensor] = {}
         for name in tasks[0]:
             joined = np.concatenate([task[name] for task in tasks], dtype=np.float32)
             self.columns[name] = torch.as_tensor(joined, device=device)
-        self._sampler = BalancedSampler([len(task["inputs"]) for task in tasks], device)
+        self._sampler = BalancedSampler([len(task["inputs"]) for task in tasks], device, weights)
 
     def input_statistics(self, flag_count: int) -> tuple[Tensor, Tensor]:
         """The mean and scale of each input.
@@ -132,8 +145,9 @@ class TrainingRows:
         transitions = []
         for task, one_hot in zip(tasks, one_hots, strict=True):
             transitions.append(_transition_columns(task.rows, spaces, context, one_hot))
-        self._transitions = Table(transitions, device)
-        self._labels = Table([_label_columns(task, spaces) for task in tasks], device)
+        weights = [task.weight for task in tasks]
+        self._transitions = Table(transitions, device, weights)
+        self._labels = Table([_label_columns(task, spaces) for task in tasks], device, weights)
         self._row_of_label = torch.as_tensor(_row_of_each_label(tasks), device=device)
 
         rewards = self._transitions.columns["rewards"]

@@ -47,7 +47,7 @@ class Training(ABC):
         self._recipe = recipe
         self._task_names = tuple(tasks)
         self._tasks = list(tasks.values())
-        self._cloning_updates = recipe.cloning_for(len(tasks))
+        self._cloning_updates = recipe.cloning_for(len(tasks), spaces.motors)
         main_updates = self._cloning_updates or recipe.updates
         self._pretraining_updates = math.ceil(_PRETRAINING_SHARE * main_updates)
 

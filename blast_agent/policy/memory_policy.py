@@ -8,14 +8,25 @@ from typing import Any, Self
 import numpy as np
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Observations, Transitions, each, length, rows_of
+from blast_agent.data.transitions import (
+    Array,
+    Observations,
+    Transitions,
+    each,
+    flat_columns,
+    length,
+    nested_columns,
+    rows_of,
+)
 from blast_agent.errors import BlastError, unknown
 from blast_agent.policy.belief import BELIEF_FLOOR, BELIEF_HIDDEN, task_log_odds, updated_belief
 from blast_agent.policy.network import actor_inputs, history_after, history_before, mlp_forward
 from blast_agent.policy.own_units import in_own_units
 from blast_agent.policy.vision import encode_images, vision_layers
 from blast_agent.recipe import Context, Recipe
+from blast_agent.task_names import spelled_as
 
+_TOLD = "told"  # the arrays of the actor that `for_task` uses, if it is a second one
 _FLOAT_BYTES = 4
 _HEADER_BYTES = 256  # for the names and shapes of one layer's arrays
 
@@ -100,19 +111,30 @@ class MemoryPolicy:
         """Forget the episode so far, for a caller who passes no state to `predict`."""
         self._own.states = None
 
-    def for_task(self, task: str) -> Self:
+    def for_task(self, task: str) -> "MemoryPolicy":
         """Tell the policy its task, which `context="task"` needs, and which fixes a belief.
 
-        The contexts `history` and `none` have no input for the task, and act as before.
+        The contexts `history` and `none` have no input for the task, so a second actor takes over.
 
         :param task: One of `tasks`.
         :return: A copy of the policy that shares its weights.
         """
+        task = spelled_as(task, self.tasks)
         if task not in self.tasks:
             raise BlastError(unknown("task", task, self.tasks))
+        if told := nested_columns(self.arrays).get(_TOLD):
+            return MemoryPolicy(self.spaces, "task", self.tasks, told, self.id, task)
         return replace(self, task=task)
 
-    def as_deployed_in(self, task: str) -> Self:
+    @property
+    def takes_task(self) -> bool:
+        """Whether its actor has an input for the task."""
+        return self.context in ("task", "belief")
+
+    def with_actor_for_tasks(self, told: "MemoryPolicy") -> Self:
+        return replace(self, arrays={**self.arrays, **flat_columns({_TOLD: told.arrays})})
+
+    def as_deployed_in(self, task: str) -> "MemoryPolicy":
         """A copy to play a task with, which is told the task only if it cannot act otherwise."""
         return self.for_task(task) if self.context == "task" else replace(self)
 
@@ -172,7 +194,7 @@ class MemoryPolicy:
 
     def _task_one_hot(self, xp: Any) -> Any:
         """(tasks,), or None if the actor has no input for the task."""
-        if self.context not in ("task", "belief"):
+        if not self.takes_task:
             return None
         if self.task is None:
             raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
@@ -187,7 +209,7 @@ class MemoryPolicy:
 
 
 def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
-    """An upper bound on the size of a stored policy, whatever its context."""
+    """An upper bound on the size of a stored policy."""
     history_inputs = 2 * spaces.feature_size + spaces.action_size + 1
     widest_inputs = max(history_inputs, spaces.feature_size + tasks)
     actor = [widest_inputs, *recipe.actor_hidden, spaces.action_size]
@@ -195,7 +217,11 @@ def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
     predictor = [history_inputs, *BELIEF_HIDDEN, (tasks + 1) * spaces.feature_size]
 
     layers = [*pairwise(actor), *pairwise(classifier), *pairwise(predictor)]
-    layers += [(inputs, outputs) for _, inputs, outputs in vision_layers(spaces)]
+    vision = [(inputs, outputs) for _, inputs, outputs in vision_layers(spaces)]
+    layers += vision
+    if recipe.context in ("history", "none") and tasks > 1:
+        told = [widest_inputs, *recipe.told_task.actor_hidden, spaces.action_size]
+        layers += [*pairwise(told), *vision]
     total = 0
     for inputs, outputs in layers:
         # One more row for the bias, and two more columns for the inputs' mean and scale.

@@ -131,7 +131,7 @@ def summarise(
         "pending": pending,
         "problems": problems_in(catalog),
         "tasks": [
-            task.model_dump(mode="json", exclude={"probe_spread", "digests"})
+            task.model_dump(mode="json", exclude={"probe_spread", "digests", "signature"})
             | {"reference": task.reference, "learned": task.learned}
             for task in tasks
         ],

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from blast_agent.core.pieces import are_enough, goes_on
 from blast_agent.store.records import InboxEntry
 
 
@@ -43,6 +44,17 @@ class State:
     command_waiting: bool = False
     improvement: Job | None = None  # RETRAIN or SEARCH, if a boundary has left that to do
     curve_waiting: bool = False
+
+
+def without_open_pieces(ready: Sequence[ReadyEntry], open_tasks: Set[str]) -> list[ReadyEntry]:
+    """A few rows of a task that is still being learned wait for more, as they are safe on disk."""
+    waiting = set()
+    for name in open_tasks:
+        entries = [item.entry for item in ready if item.entry.task.name == name]
+        are_pieces = all(entry.ends_visit and goes_on(entries[0], entry) for entry in entries)
+        if are_pieces and not are_enough(entries):
+            waiting.add(name)
+    return [item for item in ready if item.entry.task.name not in waiting]
 
 
 def _exclusive_job(state: State) -> Job | None:

@@ -5,7 +5,9 @@ import time
 from collections import deque
 from collections.abc import Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 
+from blast_agent.core import pieces
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.errors import StorageError
 from blast_agent.runtime.agenda import ReadyEntry
@@ -111,6 +113,17 @@ class Backlog:
                 ready.append(ReadyEntry(entry, visit_is_over, unrecognised))
         return ready
 
+    def joinable(self, ready: Sequence[ReadyEntry]) -> list[tuple[InboxEntry, Attachment]]:
+        """The first of the entries, and those right after it that are more of the same."""
+        found: list[tuple[InboxEntry, Attachment]] = []
+        for entry in (item.entry for item in ready):
+            attachment, so_far = self.attachment(entry), [one for one, _ in found]
+            assert attachment is not None
+            if found and (pieces.are_enough(so_far) or not pieces.goes_on(so_far[0], entry)):
+                break
+            found.append((entry, attachment))
+        return found
+
     def others_are_working_on(self, ids: Set[str]) -> bool:
         """Whether a live process has yet to consolidate one of these entries, or to fail at it."""
         with self._folder.read() as catalog:
@@ -119,8 +132,9 @@ class Backlog:
 
     # Outcomes
 
-    def finish(self, entry: InboxEntry) -> None:
-        self._attachments.pop(entry.saved_at, None)
+    def finish(self, entries: Sequence[InboxEntry]) -> None:
+        for entry in entries:
+            self._attachments.pop(entry.saved_at, None)
 
     def fail(self, entry: InboxEntry) -> None:
         """The entry stays in the inbox, and is left alone until `retry`."""
@@ -131,6 +145,6 @@ class Backlog:
         for entry in self.pending():
             methods = self._supplies.methods(entry.settings)
             if entry.id in self._failed and entry.saved_at in self._attachments and methods:
-                snapshots = self._attachments[entry.saved_at].snapshots
-                self._attachments[entry.saved_at] = Attachment(methods, snapshots)
+                attachment = self._attachments[entry.saved_at]
+                self._attachments[entry.saved_at] = replace(attachment, methods=methods)
         self._failed.clear()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from blast_agent.core.curves import CurvePoint
+from blast_agent.core.curves import CurvePoint, Visit
 from blast_agent.core.local_policy import Snapshot, still_needed
 
 
@@ -12,16 +12,25 @@ class CurveQueue:
     def __init__(self) -> None:
         self.points: deque[CurvePoint] = deque()  # oldest first
         self._snapshots: dict[str, list[Snapshot]] = {}  # by visit
+        self._tasks: dict[str, str] = {}  # likewise
 
     @property
     def open_visits(self) -> Set[str]:
         return self._snapshots.keys()
 
-    def open(self, visit: str, snapshots: Sequence[Snapshot]) -> None:
-        self._snapshots[visit] = list(snapshots)
+    @property
+    def open_tasks(self) -> Set[str]:
+        return set(self._tasks.values())
+
+    def open(self, visit: Visit, snapshots: Sequence[Snapshot]) -> None:
+        self._snapshots[visit.id], self._tasks[visit.id] = list(snapshots), visit.task.name
+        last = self.points[-1] if self.points else None
+        if last and last.unless_it_goes_on and last.visit.task.name == visit.task.name:
+            self.points.pop()
 
     def close(self, visit: str) -> None:
         self._snapshots.pop(visit, None)
+        self._tasks.pop(visit, None)
 
     def snapshots(self, visit: str) -> list[Snapshot]:
         """Those that may yet become the visit's local policy, oldest first."""

@@ -20,11 +20,13 @@ class FailureLog:
         """The same failure counts once. An unexpected `error` is logged with its traceback."""
         if failure in self.failures:
             return
+        was_logged = str(failure) in map(str, self.failures)  # for another entry of the task
         self.failures.append(failure)
         if for_folder:
             self.unwritten.append(failure)
         unexpected = None if isinstance(error, BlastError) else error
-        log.error("blast-agent: %s", failure, exc_info=unexpected)
+        if not was_logged:
+            log.error("blast-agent: %s", failure, exc_info=unexpected)
 
     def say_once(self, message: str) -> None:
         if message not in self._said:

@@ -2,68 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from blast_agent.core import loop, tuning
-from blast_agent.core.commit import Basis, SavedRevision, add_trials, consolidate_to_files
-from blast_agent.core.consolidation import Experience, Revision
+from blast_agent.core.baselines import with_baselines
+from blast_agent.core.commit import Basis, add_baselines, add_trials
 from blast_agent.core.curves import CurvePoint, measure_point
+from blast_agent.core.env_check import disagreement
 from blast_agent.core.evaluation import Environments, play_tasks
-from blast_agent.core.exported import Addition, check_restorable, restore_to_files
-from blast_agent.core.intake import gather
 from blast_agent.core.promotion import Retrained, Verdict
 from blast_agent.core.retention import normalised, regressions
-from blast_agent.core.tasks import check_same_task, known_spaces, stored_env
-from blast_agent.core.training import TrainingJob, train
+from blast_agent.core.tasks import CopiedFactory
+from blast_agent.core.training import TrainingJob, train_for_use
 from blast_agent.core.tuning import Search, Tuned
 from blast_agent.core.workers import Workers
-from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Transitions
-from blast_agent.envs.snapshot import EnvSnapshot
-from blast_agent.errors import BlastError, DamagedError, DivergedError, NameTakenError
+from blast_agent.errors import BlastError
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.reporting import video
 from blast_agent.runtime.failures import log
-from blast_agent.runtime.saving import Attachment, snapshots_of
 from blast_agent.runtime.supplies import Supplies
 from blast_agent.runtime.writer import Writer
 from blast_agent.seeds import derive
-from blast_agent.selection.methods import Methods
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
-from blast_agent.store.records import InboxEntry, Returns, Task, heuristic_names
-from blast_agent.store.widening import widen_actions
-
-_LONGEST_NAME_STEM = 180  # leaves room for a step within a task's name
-
-
-def _recognise(
-    spaces: Spaces, seed: int, dynamics: dict[str, Array], pools: Sequence[tuple[str, Transitions]]
-) -> str | None:
-    from blast_agent.detection.recognition import recognise
-
-    def one_at_a_time() -> Iterator[tuple[str, Transitions]]:
-        for name, pool in pools:
-            yield name, pool.in_memory()
-
-    return recognise(spaces, seed, dynamics, one_at_a_time())
-
-
-def _earlier_revision(catalog: Catalog, task: Task) -> Revision | None:
-    record = catalog.task(task.name)
-    if record is None:
-        return None
-    check_same_task(record, task)
-    return Revision(record, catalog.pool(record), catalog.kept(record))
-
-
-def _under_folder_budget(catalog: Catalog, settings: Settings) -> Settings:
-    """A folder's budget lasts until another is given."""
-    return settings if settings.budget else settings.updated(budget=catalog.budget)
+from blast_agent.store.records import Returns, heuristic_names
 
 
 @dataclass(frozen=True)
@@ -76,8 +42,8 @@ class Jobs:
     writer: Writer
     supplies: Supplies
     workers: Workers
-    report: Callable[[str, str, Exception], None]
-    factory: EnvSnapshot | None = None  # the caller's own, in place of the process's
+    report: Callable[[str | None, str, Exception], None]
+    factory: CopiedFactory | None = None  # the caller's own, in place of the process's
 
     def environments(self, settings: Settings) -> Environments:
         with self.writer.folder.read() as catalog:
@@ -86,117 +52,51 @@ class Jobs:
     def _environments(self, catalog: Catalog, settings: Settings) -> Environments:
         return self.supplies.environments(catalog.tasks, catalog.spaces, settings, self.factory)
 
-    # From the inbox or from `add` to the global buffer
+    # Environments that came after their tasks' rows
 
-    def recognise(self, entry: InboxEntry) -> str:
-        """Decide which task a finished visit belongs to, by its last entry's model."""
-        folder = self.writer.folder
-        with folder.read() as catalog:
-            basis = Basis.of(catalog)
-            last = [other for other in catalog.pending if other.visit == entry.visit][-1]
-            pools = []
+    def report_disagreement(self, task: str, cause: str) -> None:
+        self.report(task, "its environment disagrees with its rows", BlastError(cause))
+
+    def check_factory(self, settings: Settings) -> None:
+        """Name the tasks for which the factory makes another world than their rows came from."""
+        with self.writer.folder.read() as catalog:
+            environments, calls = self._environments(catalog, settings), {}
             for task in catalog.tasks:
-                try:
-                    pools.append((task.name, catalog.pool(task)))
-                except DamagedError as error:
-                    self.report(task.name, "it cannot be recognised", error)
-        name = entry.task.name
-        if pools:
-            dynamics = dict(folder.inbox.load(last).dynamics)
-            call = partial(_recognise, entry.spaces, entry.settings.seed, dynamics, pools)
-            name = self.workers.run(call) or name
-        self.writer.commit(lambda c: c.put_recognised(entry.visit, entry.task.name, name), basis)
-        return name
+                env = environments.get(task.name)
+                if env and self.supplies.is_unchecked(env):
+                    calls[task.name] = partial(disagreement, catalog.pool(task), env, task.seed)
+        for name, cause in zip(calls, self.workers.run_all([*calls.values()]), strict=True):
+            if cause:
+                self.supplies.refute(environments[name])
+                self.report_disagreement(name, cause)
 
-    def consolidate(self, entry: InboxEntry, attachment: Attachment) -> None:
-        content = self.writer.folder.inbox.load(entry)
+    def _without_baselines(self, catalog: Catalog, settings: Settings) -> Environments:
+        lacking = [task for task in catalog.tasks if task.random_returns is None]
+        return self.supplies.environments(lacking, catalog.spaces, settings, self.factory)
+
+    def lacks_baselines(self, settings: Settings) -> bool:
         with self.writer.folder.read() as catalog:
-            basis, task = Basis.of(catalog), entry.task
-            if basis.revisions:
-                catalog.spaces.require(entry.spaces, f"task {task.name!r}")
-            name = catalog.recognised_as(entry.visit) or task.name
-            if name != task.name:
-                task = Task(name=name)
-            try:
-                earlier = _earlier_revision(catalog, task)
-            except (DamagedError, NameTakenError) as error:
-                task, earlier = task.updated(name=f"{name[:_LONGEST_NAME_STEM]}-{entry.step}"), None
-                self.report(
-                    name, f"it cannot be extended, so its new rows are {task.name!r}", error
-                )
-            settings = _under_folder_budget(catalog, entry.settings)
-        # The later description wins where both give an environment.
-        described = [earlier.record, task] if earlier else [task]
-        experience = Experience(
-            task,
-            entry.spaces,
-            settings,
-            attachment.methods,
-            content.rows,
-            snapshots=attachment.snapshots or snapshots_of(entry, content),
-            env=self.supplies.environments(described, entry.spaces, settings).get(task.name),
-            rollout_steps=entry.rollout_steps,
-            earlier=earlier,
-        )
-        try:
-            self._add_revision(basis, experience, entry)
-        except DivergedError as error:
-            if not experience.snapshots:
-                raise
-            self.report(task.name, "its rows are consolidated without its agent", error)
-            self._add_revision(basis, replace(experience, snapshots=()), entry)
+            return bool(self._without_baselines(catalog, settings))
 
-    def add(self, additions: Sequence[Addition], methods: Methods) -> None:
-        for addition in additions[1:]:  # a fault in any of them is found before the first commit
-            self._gather(addition, methods)
-        for addition in additions:
-            basis, experience = self._gather(addition, methods)
-            if addition.restorable and not experience.earlier:
-                saved = restore_to_files(addition.restorable, experience, self.writer.folder.arrays)
-                self._commit_revision(basis, experience, saved, None)
-            else:
-                self._add_revision(basis, experience, None)
-
-    def _gather(self, addition: Addition, methods: Methods) -> tuple[Basis, Experience]:
-        folder, planned, settings = self.writer.folder, addition.planned, addition.settings
-        basis, earlier, spaces = Basis({}, Weights()), None, None
-        if folder.exists():
-            with folder.read() as catalog:
-                basis, earlier = Basis.of(catalog), _earlier_revision(catalog, planned.task)
-                settings, spaces = _under_folder_budget(catalog, settings), known_spaces(catalog)
-        if earlier and not planned.env:
-            planned = replace(planned, env=self.supplies.snapshot(earlier.record, self.factory))
-        elif not planned.env and not addition.restorable:  # an export may describe one
-            planned = replace(planned, env=stored_env(planned.task, self.factory))
-        experience = gather(planned, addition.sources, settings, methods, spaces)
-        if addition.restorable:
-            check_restorable(addition.restorable, experience)
-        return basis, replace(experience, earlier=earlier)
-
-    def _inferred_spaces(self) -> Spaces | None:
-        """The folder's spaces, if a new task may still widen their actions."""
-        if not self.writer.folder.exists():
-            return None
+    def measure_baselines(self, settings: Settings) -> None:
+        """For the tasks that had no environment until now. The promoted policy plays them too."""
+        self.check_factory(settings)
         with self.writer.folder.read() as catalog:
-            return catalog.spaces if catalog.tasks and catalog.spaces.actions_inferred else None
-
-    def _add_revision(self, basis: Basis, experience: Experience, entry: InboxEntry | None) -> None:
-        earlier = experience.earlier
-        if earlier and (inferred := self._inferred_spaces()):
-            probes = experience.spaces.converted_probes(earlier.pool.probe_actions, inferred)
-            pool = replace(earlier.pool, probe_actions=probes)
-            experience = replace(experience, earlier=replace(earlier, pool=pool))
-        files = self.writer.folder.arrays
-        saved = self.workers.run(partial(consolidate_to_files, experience, basis.weights, files))
-        self._commit_revision(basis, experience, saved, entry)
-
-    def _commit_revision(
-        self, basis: Basis, experience: Experience, saved: SavedRevision, entry: InboxEntry | None
-    ) -> None:
-        # Only now, so that a task that fails to consolidate widens nothing.
-        if self._inferred_spaces() not in (None, experience.spaces):
-            self.writer.commit(partial(widen_actions, spaces=experience.spaces), basis)
-        self.writer.add_revision(basis, experience, saved, entry)
+            basis, environments = Basis.of(catalog), self._without_baselines(catalog, settings)
+            if not environments:
+                return
+            calls = [
+                partial(with_baselines, task, catalog.pool(task), environments[task.name], settings)
+                for task in catalog.tasks
+                if task.name in environments
+            ]
+            policy = catalog.load_policy(promoted) if (promoted := catalog.promoted) else None
+        records, returns = self.workers.run_all(calls), {}
+        if policy:
+            known = {name: env for name, env in environments.items() if name in policy.tasks}
+            episodes, seed = settings.training.episodes, derive(settings.seed, "report")
+            returns = play_tasks(policy, known, episodes, seed, self.workers)
+        self.writer.commit(partial(add_baselines, records=records, policy_returns=returns), basis)
 
     # From the global buffer to the memory policy
 
@@ -214,6 +114,7 @@ class Jobs:
         force: bool = False,
     ) -> Retrained:
         """New `weights` or a new `pruner` select the rows again, if the policy is promoted."""
+        self.measure_baselines(settings)
         with self.writer.folder.read() as catalog:
             basis, job = Basis.of(catalog), self._training_job(catalog, settings, pruner)
             previous, current = catalog.promoted, catalog.current
@@ -245,11 +146,12 @@ class Jobs:
         """For a process that may only read, and whose files the writer may delete meanwhile."""
         with self.writer.folder.read() as catalog:
             job = self._training_job(catalog, settings).in_memory()
-        return self.workers.run(partial(train, job, None)).policy
+        return self.workers.run(partial(train_for_use, job, None)).policy
 
     # The search for λ
 
     def require_tunable(self, settings: Settings) -> None:
+        self.measure_baselines(settings)
         with self.writer.folder.read() as catalog:
             reason = tuning.obstacle(self._training_job(catalog, settings))
         if reason:
@@ -320,6 +222,7 @@ class Jobs:
         return {n: env for n, env in environments if policy.context != "task" or n in policy.tasks}
 
     def evaluate(self, policy: MemoryPolicy, settings: Settings) -> dict[str, Returns]:
+        self.check_factory(settings)
         episodes, seed = settings.training.episodes, derive(settings.seed, "eval")
         return play_tasks(policy, self._playable(policy, settings), episodes, seed, self.workers)
 
@@ -338,13 +241,18 @@ class Jobs:
         visit = point.visit
         with self.writer.folder.read() as catalog:
             name = catalog.recognised_as(visit.id) or visit.task.name
-            tasks: list[Task] = [t for t in catalog.tasks if t.name in {*visit.earlier_tasks, name}]
-        if name == visit.task.name:
-            tasks.append(visit.task)
-        environments = self.supplies.environments(tasks, visit.spaces, visit.settings)
+            tasks = [t for t in catalog.tasks if t.name in {*visit.earlier_tasks, name}]
+        supplies, spaces, settings = self.supplies, visit.spaces, visit.settings
+        environments = dict(supplies.environments(tasks, spaces, settings, guess=False))
+        task = next((known for known in tasks if known.name == name), visit.task)
+        # The visit's own environment may be of another world than the task of its name.
+        if name == visit.task.name and (
+            own := supplies.environment(task, visit.env, spaces, settings)
+        ):
+            environments[name] = own
         if not environments:
             return None
         measurement = measure_point(point, name, environments, all_tasks, self.workers)
         self.writer.add_curve_point(measurement, visit.id)
-        own = measurement.returns.get(name)
-        return own.mean if own else None
+        returns = measurement.returns.get(name)
+        return returns.mean if returns else None

@@ -10,6 +10,7 @@ from blast_agent.core.curves import Visit
 from blast_agent.core.local_policy import Snapshot, best_without_playing
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
+from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
 from blast_agent.progress import report_progress
 from blast_agent.sb3.agents import AgentSnapshot
@@ -43,6 +44,7 @@ class Attachment:
     """What an entry needs of the user's code, which only the process that saved it has."""
 
     methods: Methods
+    env: EnvSnapshot | None = None
     snapshots: Sequence[Snapshot] = ()  # of a policy whose classes cannot be stored
 
 
@@ -71,7 +73,7 @@ def prepare_entry(
 ) -> tuple[InboxEntry, EntryArrays, Attachment]:
     """`snapshots` are those of the learner that may become the local policy, oldest first."""
     visit, rows = recorded.visit, recorded.rows
-    attachment, described, weights = Attachment(recorded.methods), [], []
+    attachment, described, weights = Attachment(recorded.methods, visit.env), [], []
     try:
         for snapshot in snapshots:
             assert isinstance(snapshot.agent, AgentSnapshot)
@@ -81,7 +83,7 @@ def prepare_entry(
             )
             weights.append(arrays)
     except BlastError:
-        attachment = Attachment(recorded.methods, snapshots)
+        attachment = replace(attachment, snapshots=snapshots)
         with suppress(Exception):  # the rows are saved regardless, and consolidation reports it
             rows = _with_local_actions(rows, best_without_playing(snapshots).agent, visit.spaces)
     entry = InboxEntry(

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from blast_agent.core import pieces
 from blast_agent.core.curves import CurvePoint, Visit
 from blast_agent.core.local_policy import Snapshot
-from blast_agent.core.tasks import PlannedTask
+from blast_agent.core.tasks import CopiedFactory, PlannedTask
 from blast_agent.data.spaces import Spaces
-from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import (
     BlastError,
     EnvError,
@@ -29,6 +29,7 @@ from blast_agent.errors import (
 )
 from blast_agent.progress import waiting
 from blast_agent.reporting.tensorboard import Dashboard
+from blast_agent.runtime import consolidating
 from blast_agent.runtime.agenda import (
     EXCLUSIVE_JOBS,
     IMPROVING_JOBS,
@@ -37,6 +38,7 @@ from blast_agent.runtime.agenda import (
     ReadyEntry,
     State,
     next_job,
+    without_open_pieces,
 )
 from blast_agent.runtime.backlog import Backlog
 from blast_agent.runtime.curve_queue import CurveQueue
@@ -50,6 +52,7 @@ from blast_agent.runtime.writer import Writer
 from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Failure, InboxEntry
+from blast_agent.task_names import spelled_as
 
 T = TypeVar("T")
 
@@ -57,6 +60,7 @@ _THREADS = 2  # one for the exclusive job, and one for curves beside it
 _POLL_SECONDS = 0.25
 _IDLE_SECONDS = 300  # after which the threads and workers end
 _BUSY_PAUSE = 0.5  # seconds between tries at a lock that another process holds
+_PIECE_PAUSE = 2.0  # after a short visit, in case the next `learn()` goes on with its task
 _LONGEST_PAUSE = 30.0  # between tries at a disk that refuses
 _PATIENCE_WITH_LOCK = 10.0  # seconds, for callers who can leave their entries in the inbox
 
@@ -87,6 +91,8 @@ class Scheduler:
         self._recordings: list[Recording] = []
         self._improvement: Improvement | None = None
         self._improvement_deadline = math.inf
+        self._last_piece: str | None = None  # the task of the last visit, if that was short
+        self._next_piece_until = 0.0
         self._reservations = 0
         self._inbox_waiters = 0
         self._command_waiters = 0
@@ -165,11 +171,15 @@ class Scheduler:
     ) -> Visit:
         """`snapshots` are those of a visit that is being resumed."""
         earlier_tasks = self.backlog.clock_and_names()[1]
-        visit = Visit(uuid.uuid4().hex, planned.task, spaces, settings, earlier_tasks)
-        if planned.env:
-            self.supplies.add_environment(planned.task.name, planned.env)
         with self._changed:
-            self._curves.open(visit.id, snapshots)
+            names = [*sorted(earlier_tasks), *self._curves.open_tasks]
+            task = planned.named(spelled_as(planned.task.name, names)).task
+            visit = Visit(uuid.uuid4().hex, task, planned.env, spaces, settings, earlier_tasks)
+            if planned.env:
+                self.supplies.retry_environment(task.name)
+            self._curves.open(visit, snapshots)
+            self._next_piece_until = 0.0
+            self._changed.notify_all()
         return visit
 
     def snapshots(self, visit: Visit) -> list[Snapshot]:
@@ -197,13 +207,19 @@ class Scheduler:
         with self._changed:
             self._wake()
 
-    def close_visit(self, visit: Visit, last: Snapshot | None, handle: object) -> None:
+    def close_visit(self, visit: Visit, last: Snapshot | None, steps: int, handle: object) -> None:
         """End a visit whose steps are saved, or without its `last` snapshot, abandon it."""
         with self._changed:
             self._curves.close(visit.id)
-            if last:
-                self._curves.add(CurvePoint(visit, last, at_boundary=True))
-                self.improve(visit.settings, handle)
+            if last is None:
+                return
+            is_piece = steps < pieces.JOINED_ROWS
+            on_curve = pieces.passes_curve_point(last.step - steps, last.step, visit.settings)
+            self._curves.add(CurvePoint(visit, last, True, unless_it_goes_on=not on_curve))
+            self.improve(visit.settings, handle)
+            self._last_piece = visit.task.name if is_piece else None
+            if is_piece and self._executor.in_background:
+                self._next_piece_until = time.monotonic() + _PIECE_PAUSE
 
     def improve(self, settings: Settings, handle: object) -> None:
         """Retrain and search in the background, if the settings say so, in place of older work."""
@@ -218,6 +234,8 @@ class Scheduler:
 
     def _ready_entries(self) -> list[ReadyEntry]:
         ready = self.backlog.ready(self._curves.open_visits)
+        if not self._inbox_waiters:
+            ready = without_open_pieces(ready, self._curves.open_tasks)
         # What other processes have left is taken up only when this one has need of it.
         own = any(self.backlog.is_own(item.entry) for item in ready)
         needed = own or self._recordings or self._reservations or self._inbox_waiters
@@ -234,17 +252,22 @@ class Scheduler:
             self._improvement = self._improvement if state.unsaved else None
             self._curves.points.clear()
             return state
+        improving = self._improvement and self._last_piece not in self._curves.open_tasks
         return replace(
             state,
             unwritten_failures=bool(self.log.unwritten),
             inbox=self._ready_entries(),
-            improvement=self._improvement.next_job if self._improvement else None,
+            improvement=self._improvement.next_job if self._improvement and improving else None,
             curve_waiting=bool(self._curves.points),
         )
 
+    @property
+    def _resumes_at(self) -> float:
+        return max(self._paused_until, self._next_piece_until)
+
     def _claim(self) -> Callable[[], None] | None:
         """Mark the next job as running, and return a function that runs it."""
-        if self._interrupted or time.monotonic() < self._paused_until:
+        if self._interrupted or time.monotonic() < self._resumes_at:
             return None
         try:
             state = self._state()
@@ -267,7 +290,7 @@ class Scheduler:
         if job is Job.CURVE:
             return partial(self._play_curve_point, self._curves.points[0], self.jobs(1, cancelled))
         if job in INBOX_JOBS:
-            return partial(self._work_on_entry, job, state.inbox[0].entry, self.jobs(1, cancelled))
+            return partial(self._work_on_entry, job, state.inbox, self.jobs(1, cancelled))
         assert self._improvement is not None
         jobs = self.jobs(self._improvement.workers, cancelled)
         return partial(self._improve, self._improvement, jobs)
@@ -297,8 +320,8 @@ class Scheduler:
                 now = time.monotonic()
                 if run := self._claim():
                     return run
-                if self._paused_until > now:
-                    self._changed.wait(self._paused_until - now)
+                if self._resumes_at > now:
+                    self._changed.wait(self._resumes_at - now)
                 elif not self._changed.wait(_IDLE_SECONDS) and self._let_go_if_idle():
                     self._threads -= 1
                     self._executor.stop_idle()
@@ -338,7 +361,7 @@ class Scheduler:
         self,
         workers: int | None = None,
         cancelled: threading.Event | None = None,
-        factory: EnvSnapshot | None = None,
+        factory: CopiedFactory | None = None,
     ) -> Jobs:
         running = self._executor.workers(workers or default_workers(), cancelled)
         return Jobs(self.writer, self.supplies, running, self.report, factory)
@@ -362,7 +385,7 @@ class Scheduler:
 
     @contextmanager
     def _reporting(
-        self, task: str | None, what: str, entry: InboxEntry | None = None
+        self, task: str | None, what: str, entries: Sequence[InboxEntry] = ()
     ) -> Iterator[None]:
         """Report whatever ends a job for good, and go on."""
         try:
@@ -370,20 +393,24 @@ class Scheduler:
         except (CancelledError, StaleError, StorageError):
             raise
         except Exception as error:
-            if entry:
+            for entry in entries:
                 self.backlog.fail(entry)
-            self.report(task, what, error, entry.id if entry else None)
+                self.report(task, what, error, entry.id)
+            if not entries:
+                self.report(task, what, error)
 
-    def _work_on_entry(self, job: Job, entry: InboxEntry, jobs: Jobs) -> None:
-        attachment = self.backlog.attachment(entry)
-        assert attachment is not None
-        with self._reporting(entry.task.name, "consolidation failed", entry):
+    def _work_on_entry(self, job: Job, ready: Sequence[ReadyEntry], jobs: Jobs) -> None:
+        first, what = ready[0].entry, "consolidation failed"
+        with self._reporting(first.task.name, what, [first]):
             if job is Job.RECOGNISE:
-                task = self.retrying(partial(jobs.recognise, entry))
-                self.supplies.merge_environment(entry.task.name, task)
-            else:
-                self.retrying(partial(jobs.consolidate, entry, attachment))
-                self.backlog.finish(entry)
+                self.retrying(partial(consolidating.recognise, jobs, first))
+                return
+            joinable = self.backlog.joinable(ready)
+            joined = self.retrying(partial(consolidating.leading_pieces, jobs, joinable))
+            entries = [piece.entry for piece in joined]
+            with self._reporting(first.task.name, what, entries):
+                self.retrying(partial(consolidating.consolidate, jobs, joined))
+                self.backlog.finish(entries)
 
     def _play_curve_point(self, point: CurvePoint, jobs: Jobs) -> None:
         with self._changed:
@@ -419,7 +446,7 @@ class Scheduler:
             if done(self._state()):
                 return True
             self._interrupted, self._refusal = False, None
-            self._pause = self._paused_until = 0.0
+            self._pause = self._paused_until = self._next_piece_until = 0.0
             self._wake()
             while not done(state := self._state()):
                 seconds, refusal = time.monotonic() - start, self._refusal

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from blast_agent.core.evaluation import Environments
-from blast_agent.core.tasks import TaskEnvFactory, stored_env
+from blast_agent.core.tasks import CopiedFactory, TaskEnvFactory, stored_env
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.snapshot import EnvSnapshot
@@ -11,7 +11,11 @@ from blast_agent.selection.heuristics import HEURISTICS, Heuristic
 from blast_agent.selection.methods import Methods
 from blast_agent.selection.pruners import PRUNERS, Pruner
 from blast_agent.settings import Settings
-from blast_agent.store.records import Task
+from blast_agent.store.records import Task, TaskRecord
+
+
+def _key(task: str, env: EnvSnapshot) -> tuple[str, int]:
+    return task, hash(env.pickled)
 
 
 class Supplies:
@@ -23,7 +27,9 @@ class Supplies:
         self._environments: dict[str, EnvSnapshot] = {}
         self._failed: set[str] = set()  # tasks whose environment is left alone for now
         self._factory: TaskEnvFactory | None = None
-        self._factory_copy: EnvSnapshot | None = None
+        self._factory_copy: CopiedFactory | None = None
+        self._checked: set[tuple[str, int]] = set()  # factories' environments
+        self._refuted: set[tuple[str, int]] = set()  # those that disagreed with their rows
 
     @property
     def pruners(self) -> Mapping[str, Pruner]:
@@ -53,16 +59,24 @@ class Supplies:
     def copy_factory(self) -> None:
         """Called from the user's thread, where the factory's variables are not changing."""
         if self._factory:
-            self._factory_copy = EnvSnapshot.of(self._factory)
+            self._factory_copy = CopiedFactory.of(self._factory)
 
     def add_environment(self, task: str, env: EnvSnapshot) -> None:
         self._environments[task] = env
+
+    def retry_environment(self, task: str) -> None:
         self._failed.discard(task)
 
-    def merge_environment(self, provisional: str, task: str) -> None:
-        """A visit was to a known task, which takes the visit's environment if it has none."""
-        if provisional != task and provisional in self._environments:
-            self._environments.setdefault(task, self._environments.pop(provisional))
+    def is_unchecked(self, env: TaskEnv) -> bool:
+        """True once for each environment that a factory makes for a task from the folder."""
+        key = _key(env.task, env.snapshot)
+        is_new = env.task not in self._environments and key not in self._checked
+        self._checked.add(key)
+        return is_new and bool(env.snapshot.arguments)
+
+    def refute(self, env: TaskEnv) -> None:
+        """It is of another world, so if it was only a guess, it is not used again."""
+        self._refuted.add(_key(env.task, env.snapshot))
 
     def withdraw_environment(self, task: str) -> None:
         self._failed.add(task)
@@ -74,20 +88,39 @@ class Supplies:
         self._environments.clear()
         self._failed.clear()
 
-    def snapshot(self, task: Task, factory: EnvSnapshot | None = None) -> EnvSnapshot | None:
-        """The environment that was given for the task, or else one made from its record."""
-        return self._environments.get(task.name) or stored_env(task, factory or self._factory_copy)
+    def snapshot(
+        self, task: Task, factory: CopiedFactory | None = None, guess: bool = False
+    ) -> EnvSnapshot | None:
+        """The environment that was given for the task, or else one made from its record.
+
+        With `guess`, the factory is also called for a task that it cannot tell from others.
+        """
+        factory = factory or self._factory_copy
+        found = self._environments.get(task.name) or stored_env(task, factory)
+        if found or not (guess and factory):
+            return found
+        guessed = factory.env_of(task)
+        return None if _key(task.name, guessed) in self._refuted else guessed
 
     def environments(
         self,
         tasks: Iterable[Task],
         spaces: Spaces,
         settings: Settings,
-        factory: EnvSnapshot | None = None,
+        factory: CopiedFactory | None = None,
+        guess: bool = True,
     ) -> Environments:
         """The environments that have not failed. None of them is built until a job uses it."""
         found = {}
         for task in tasks:
-            if task.name not in self._failed and (snapshot := self.snapshot(task, factory)):
-                found[task.name] = TaskEnv(task.name, snapshot, spaces, settings.episode_seconds)
+            if env := self.environment(task, self.snapshot(task, factory, guess), spaces, settings):
+                found[task.name] = env
         return found
+
+    def environment(
+        self, task: Task, snapshot: EnvSnapshot | None, spaces: Spaces, settings: Settings
+    ) -> TaskEnv | None:
+        if snapshot is None or task.name in self._failed:
+            return None
+        episode_steps = task.episode_steps if isinstance(task, TaskRecord) else None
+        return TaskEnv(task.name, snapshot, spaces, settings.episode_seconds, episode_steps)

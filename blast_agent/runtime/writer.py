@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from blast_agent.core import commit as changes
+from blast_agent.core.budget import Shrunk
 from blast_agent.core.commit import Basis, SavedRevision
 from blast_agent.core.consolidation import Experience
 from blast_agent.core.promotion import Evaluated
@@ -67,17 +68,21 @@ class Writer:
             return changes.commit(self.folder, change)
 
     def add_revision(
-        self, basis: Basis, experience: Experience, saved: SavedRevision, entry: InboxEntry | None
-    ) -> None:
+        self,
+        basis: Basis,
+        experience: Experience,
+        saved: SavedRevision,
+        entries: Sequence[InboxEntry],
+    ) -> Shrunk:
         name = saved.record.name
-        change = partial(changes.add_revision, experience=experience, saved=saved, entry=entry)
+        change = partial(changes.add_revision, experience=experience, saved=saved, entries=entries)
         with self._turn:
-            step, deleted = self.commit(change, basis)
-            if not saved.new_rows and not deleted:
-                return
+            step, shrunk = self.commit(change, basis)
+            if not saved.new_rows and not shrunk.deleted:
+                return shrunk
             with self.folder.read() as catalog:
-                if deleted:
-                    message = f"the budget of {catalog.budget} deleted {deleted:,} rows"
+                if shrunk.deleted:
+                    message = f"the budget of {catalog.budget} deleted {shrunk.deleted:,} rows"
                     logging.getLogger("blast_agent").warning("blast-agent: %s", message)
                 tasks = catalog.tasks
                 # A task's points had no reference to be normalised by until now.
@@ -86,6 +91,7 @@ class Writer:
             self._dashboard.scores(step, name, saved.scores)
             for point in earlier_points:
                 self._dashboard.measurement(point, tasks, only=name)
+        return shrunk
 
     def promote(
         self, basis: Basis, job: TrainingJob, evaluated: Evaluated, weights: Weights | None

@@ -63,7 +63,7 @@ def resolve(options: Mapping[str, Any]) -> tuple[Settings, Methods]:
     plain = given(dict(options))
     heuristics = plain.pop("heuristics", None)
     pruner = plain.pop("pruner", None)
-    settings = Settings().updated(**plain)
+    settings = Settings().chosen(**plain)
     if heuristics is None:
         heuristics = PAPER_HEURISTICS if settings.recipe == "paper" else HEURISTIC_NAMES
     found = find_heuristics(heuristics)

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -143,6 +143,11 @@ class Catalog:
     def task(self, name: str) -> TaskRecord | None:
         return self._latest(TaskRecord, "name = ?", name)
 
+    def split_from(self, name: str) -> list[TaskRecord]:
+        """The tasks that were given this name but are of other worlds, latest first."""
+        clause = "WHERE json_extract(record, '$.split_from') = ? ORDER BY id DESC"
+        return self._select(TaskRecord, clause, name)
+
     def put_task(self, task: TaskRecord, kept: Array) -> None:
         mask = np.zeros(task.pool_rows, bool)
         mask[kept] = True
@@ -174,8 +179,8 @@ class Catalog:
         """Entries that are done with, but whose files a crash may have left in the inbox."""
         return {*self.get("consolidated", [])} & {*self.inbox.ids()}
 
-    def mark_consolidated(self, entry: InboxEntry) -> None:
-        self.set("consolidated", sorted({*self.consolidated_entries, entry.id}))
+    def mark_consolidated(self, entries: Sequence[InboxEntry]) -> None:
+        self.set("consolidated", sorted({*self.consolidated_entries, *(e.id for e in entries)}))
 
     @property
     def pending(self) -> list[InboxEntry]:
@@ -185,17 +190,19 @@ class Catalog:
         return [entry for entry in entries if entry.id not in done]
 
     def recognised_as(self, visit: str) -> str | None:
-        """The task that a visit with a detected boundary belongs to, once that is decided."""
+        """The task that a visit belongs to, if that had to be decided and has been."""
         row = self._sql("SELECT task FROM recognised WHERE visit = ?", (visit,)).fetchone()
         return str(row[0]) if row else None
 
-    def put_recognised(self, visit: str, provisional: str, task: str) -> None:
+    def put_recognised(self, visit: str, provisional: str, task: str, after_step: int = -1) -> None:
         """Give a visit its task, and rename the points that were measured meanwhile."""
         self._sql("INSERT OR REPLACE INTO recognised VALUES (?, ?)", (visit, task))
         query = f"SELECT id, record FROM measurements {_DURING_TASK}"
         for number, text in self._sql(query, (provisional,)).fetchall():
-            renamed = Measurement.model_validate_json(text).of_task(task).model_dump_json()
-            self._sql("UPDATE measurements SET record = ? WHERE id = ?", (renamed, number))
+            point = Measurement.model_validate_json(text)
+            if point.step > after_step and point.source == "live_learner":
+                renamed = point.of_task(task).model_dump_json()
+                self._sql("UPDATE measurements SET record = ? WHERE id = ?", (renamed, number))
 
     # Policies
 

@@ -74,6 +74,8 @@ def _to_format_4(connection: sqlite3.Connection) -> None:
     stream = _get(connection, "stream")
     if stream:
         stream.setdefault("boundaries", "announced")
+        if stream["memory"].get("prune") == 0.9:  # it may be the default, which was spelled out
+            stream["unchecked"] = [*stream.get("unchecked", ()), "prune"]
         _set(connection, "stream", stream)
         _set(connection, "stream_position", _stream_position(connection, stream))
 

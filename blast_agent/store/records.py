@@ -16,6 +16,9 @@ from blast_agent.settings import Settings
 
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # also the name of its array file
 Coverage = dict[str, int]  # the revision of each task
+Signature = tuple[float, ...]  # what an environment does under fixed seeds and actions
+
+LEARNED_ERRORS = 2  # the standard errors by which a reference must beat random play
 
 
 class Returns(Schema):
@@ -39,6 +42,11 @@ class Returns(Schema):
     @property
     def standard_error(self) -> float:
         return self.deviation / math.sqrt(self.episodes)
+
+    def errors_above(self, other: "Returns") -> float:
+        """The difference of the means, in its own standard errors."""
+        noise = math.hypot(self.standard_error, other.standard_error)
+        return (self.mean - other.mean) / max(noise, 1e-12)
 
 
 class Task(Schema):
@@ -69,6 +77,11 @@ class TaskRecord(Task):
     digests: tuple[str, ...] = ()  # of the local buffers that it was given
     local_returns: Returns | None = None  # the local policy's, or a dataset's best episodes'
     random_returns: Returns | None = None
+    by_chance: bool = False  # a dataset that is no better than one of random actions
+    choosing_return: float | None = None  # the local policy's, on episodes that do not report
+    episode_steps: int | None = None  # where a dataset's episodes were cut off, and so ours are
+    signature: Signature = ()
+    split_from: TaskName | None = None  # the name that it was given, which another world had
 
     @property
     def reference(self) -> float | None:
@@ -81,11 +94,13 @@ class TaskRecord(Task):
         """Whether the reference is two standard errors above random; None if unmeasured."""
         if self.reference is None or self.random_returns is None:
             return None
-        measured = self.local_returns if self.own_reference is None else None
-        noise = math.hypot(
-            self.random_returns.standard_error, measured.standard_error if measured else 0
-        )
-        return self.reference - self.random_returns.mean > 2 * noise
+        if self.own_reference is not None:
+            return (
+                Returns.of([self.own_reference]).errors_above(self.random_returns) > LEARNED_ERRORS
+            )
+        assert self.local_returns is not None
+        clearly_better = self.local_returns.errors_above(self.random_returns) > LEARNED_ERRORS
+        return clearly_better and not self.by_chance
 
     def normalise(self, raw_return: float) -> float | None:
         """0 for random play's return and 1 for the reference, clipped; None unless learned."""
@@ -113,6 +128,8 @@ class PolicyRecord(Schema):
     seed: int
     returns: dict[str, Returns]  # on episodes that had no part in choosing it
     stand_ins: dict[str, float] = Field(default_factory=dict)  # for tasks that were not played
+    # Normalised returns on episodes that do not report, by which a budget is shared out.
+    choosing_scores: dict[str, float] = Field(default_factory=dict)
     spaces: Spaces | None = None  # those that it was trained in, if the folder's have since changed
 
 

@@ -11,6 +11,7 @@ from blast_agent.errors import BlastError, explained, unknown
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, TaskName, given
 from blast_agent.seeds import generator
 from blast_agent.settings import Boundaries, Settings
+from blast_agent.task_names import name_key
 
 MAX_FILE_BYTES = 1_000_000
 MAX_VISITS = 10_000
@@ -151,15 +152,18 @@ class Stream(_Conditions):
     def _check(self) -> Self:
         by_name: dict[str, StreamTask] = {}
         for task in self._completed_tasks():
-            first = by_name.setdefault(task.name, task)
+            first = by_name.setdefault(name_key(task.name), task)
             if first.description != task.description:
-                raise ValueError(f"two different tasks are named {task.name!r}")
+                raise ValueError(
+                    f"two different tasks are named {task.name!r}, case and spaces aside"
+                )
         if self.order is not None:
             if not self.order:
                 raise ValueError("order names no task")
             for name in self.order:
-                if name not in by_name:
-                    raise ValueError(f"order: {unknown('task', name, by_name)}")
+                if name_key(name) not in by_name:
+                    names = [task.name for task in by_name.values()]
+                    raise ValueError(f"order: {unknown('task', name, names)}")
         if self.cycles * len(self.order or self.tasks) > MAX_VISITS:
             raise ValueError(f"cycles: a stream is limited to {MAX_VISITS:,} visits")
         if "seed" in self.memory.model_fields_set:
@@ -175,9 +179,10 @@ class Stream(_Conditions):
     def _completed_tasks(self) -> list[StreamTask]:
         """The tasks, with the stream's conditions wherever they set none of their own."""
         shared = {key: getattr(self, key) for key in _Conditions.model_fields}
-        tasks = []
+        tasks, spellings = [], dict[str, str]()
         for task in self.tasks:
             values = shared | given(dict(task))
+            values["name"] = spellings.setdefault(name_key(task.name), task.name)
             values["kwargs"] = (self.kwargs or {}) | (task.kwargs or {})
             tasks.append(task.model_copy(update=values))
         return tasks
@@ -186,8 +191,8 @@ class Stream(_Conditions):
         """The task of each visit, in order. Each cycle is shuffled on its own."""
         tasks = self._completed_tasks()
         if self.order:
-            names = [task.name for task in tasks]
-            tasks = [tasks[names.index(name)] for name in self.order]
+            first_of = {name_key(task.name): task for task in reversed(tasks)}
+            tasks = [first_of[name_key(name)] for name in self.order]
         visits: list[StreamTask] = []
         for cycle in range(self.cycles):
             if self.shuffle:

@@ -10,6 +10,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import Tensor
 
@@ -129,6 +130,12 @@ def learner_for(
     if config.ewc:
         penalise(model, config.ewc)
     return model
+
+
+def exploration_over(model: DQN, steps: int, total_steps: int) -> LinearSchedule:
+    """ε's schedule for a task of `steps`, in a `learn()` that may go on for `total_steps`."""
+    share = model.exploration_fraction * min(steps / total_steps, 1)
+    return LinearSchedule(model.exploration_initial_eps, model.exploration_final_eps, share)
 
 
 def _monitored(make_env: EnvFactory) -> Any:

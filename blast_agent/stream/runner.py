@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from blast_agent.callbacks.blast import BlastCallback
 from blast_agent.callbacks.recording import StreamVisit
-from blast_agent.core.tasks import check_settings
+from blast_agent.core.budget import check_budget
 from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvFactory
 from blast_agent.memory import Memory
@@ -24,7 +25,7 @@ from blast_agent.selection.methods import resolve
 from blast_agent.store.records import StreamPosition
 from blast_agent.stream.checkpoints import CheckpointCallback, restore
 from blast_agent.stream.definition import Stream, StreamTask
-from blast_agent.stream.learners import LearnerLog, learned_state, learner_for
+from blast_agent.stream.learners import LearnerLog, exploration_over, learned_state, learner_for
 from blast_agent.stream.resuming import Resumed, check_resumable, plan_of, take_up
 from blast_agent.stream.schedule import Schedule, World, common_spaces
 from blast_agent.stream.transfer import begin
@@ -103,6 +104,8 @@ class _Run:
             make_env = partial(World, self._schedule, step, upcoming.end, stream.learner.n_envs)
         seed, length = derive(stream.seed, "learner", number), upcoming.end - upcoming.start
         model = learner_for(make_env, stream.learner, self.settings, length, seed)
+        if isinstance(model, DQN):  # with detection, `learn()` is given the rest of the stream
+            model.exploration_schedule = exploration_over(model, task.steps or length, length)
         log = LearnerLog(scheduler.dashboard, scheduler.clock() + held_steps)
         model.set_logger(Logger(None, [log]))
         visit = StreamVisit(number, upcoming.start, held)
@@ -154,7 +157,9 @@ def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "")
     run = _Run(stream, memory, label)
     settings, methods, spaces = run.settings, run.methods, common_spaces(stream.visits())
     available_device(settings.device)
-    check_settings(settings, spaces)
+    settings.training.require_actions(spaces.discrete)
+    if not (resume and scheduler.folder.exists()):
+        check_budget(settings, spaces, [task.name for task in stream.visits()])
     if stream.boundaries == "detect":
         refuse_images(spaces)
     plan = plan_of(stream, settings)

@@ -146,7 +146,13 @@ def opening(names: Sequence[str], incumbent: Weights) -> list[Weights]:
     return weights
 
 
-def propose(history: TrialHistory, incumbent: Weights, count: int, seed: int) -> list[Weights]:
+def propose(
+    history: TrialHistory,
+    incumbent: Weights,
+    count: int,
+    seed: int,
+    longest_opening: float = np.inf,
+) -> list[Weights]:
     """The next `count` weights to screen: what is left of the opening, then GP-UCB's choices.
 
     Draws from the prior replace GP-UCB until there are as many trials as the opening has entries.
@@ -158,6 +164,7 @@ def propose(history: TrialHistory, incumbent: Weights, count: int, seed: int) ->
     rng = generator(seed, "search", current_count, earlier_count)
 
     planned = opening(names, incumbent)
+    planned = planned[: int(np.clip(longest_opening, _SHORT_OPENING, len(planned)))]
     enough_to_fit = current_count + earlier_count >= len(planned)
     if earlier_count >= len(planned):
         planned = planned[:_SHORT_OPENING]
