@@ -30,8 +30,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from blast_agent import BlastCallback, EnvDescription, FastSAC, Memory
-from blast_agent.core.consolidation import Experience
 from blast_agent.core.evaluation import returns_of
+from blast_agent.core.experience import Experience
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.loop import consolidate
 from blast_agent.data.columns import to_transitions

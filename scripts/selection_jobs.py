@@ -8,8 +8,8 @@ import numpy as np
 import safetensors.numpy
 
 from blast_agent import EnvDescription
-from blast_agent.core.consolidation import Experience
 from blast_agent.core.evaluation import play_tasks
+from blast_agent.core.experience import Experience
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.loop import consolidate
 from blast_agent.core.retention import normalised

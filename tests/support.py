@@ -22,6 +22,7 @@ import pytest
 from gymnasium import spaces
 
 from blast_agent.cli.app import run_command
+from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions, each, rows_of
 from blast_agent.runtime import registry
 
@@ -99,6 +100,30 @@ def steer(model, gain):
     layer = model.actor.mu[0]
     layer.weight.data[:], layer.weight.data[:, 0], layer.bias.data[:] = 0, gain, -5 * gain
     return model
+
+
+def exploring(env=None, gain=-2.0):
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    return steered(env, gain, action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.4)))
+
+
+def played(make_env, steps, seed, act=None):
+    """Rows of random actions, or of `act`. Each episode has an environment of its own."""
+    rng, log = np.random.default_rng(seed), []
+    while len(log) < steps:
+        env, done = make_env(rng), False
+        env.action_space.seed(len(log) + seed)
+        seen, _ = env.reset(seed=int(rng.integers(2**30)))
+        while not done:
+            action = env.action_space.sample()
+            action = act(seen, action) if act else action
+            following, reward, terminated, truncated, _ = env.step(action)
+            log.append((seen, action, reward, following, terminated, truncated))
+            seen, done = following, terminated or truncated
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    columns = dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))
+    return Spaces.of(env), Transitions.from_steps(**columns)
 
 
 def at_steps(model, changes):

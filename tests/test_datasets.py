@@ -180,6 +180,7 @@ def write_csv(path, table, **dialect):
 def test_tables_give_the_same_rows(tmp_path, table):
     parquet.write_table(pyarrow.table(table), tmp_path / "log.parquet")
     sources = [tmp_path / "log.parquet", write_csv(tmp_path / "log.csv", table)]
+    sources.append(write_csv(tmp_path / "excel.csv", table, delimiter=";"))
     sources += [write_csv(tmp_path / "log.tsv", table, delimiter="\t"), pyarrow.table(table)]
     for source in sources:
         assert_same_rows(load(source), CLEAN)
@@ -202,7 +203,7 @@ def test_keyed_observations_in_a_table(tmp_path):
 @pytest.mark.parametrize(
     ("table", "dialect", "cause"),
     [
-        (table_of(), {"delimiter": ";"}, "commas between columns"),
+        (table_of(), {"delimiter": "|"}, "commas, semicolons or tabs"),
         (table_of() | {"reward": ["1", "", *DATA["rewards"][2:]]}, {}, "'reward' is empty.*row 1"),
         (table_of() | {"reward": ["1,5", *DATA["rewards"][1:]]}, {}, "'reward'.*plain.*1,5"),
         ({name: [] for name in table_of()}, {}, "no rows"),

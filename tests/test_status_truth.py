@@ -3,8 +3,17 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from support import QUICK, TINY, Slider, cli_json, expert_data, make_slider, steered
-from test_worlds import exploring, played
+from support import (
+    QUICK,
+    TINY,
+    Slider,
+    cli_json,
+    expert_data,
+    exploring,
+    make_slider,
+    played,
+    steered,
+)
 
 from blast_agent import BlastCallback, BlastError, Memory
 from blast_agent.core import baselines

@@ -16,7 +16,7 @@ from support import ROOT, TINY, cli, expert_data, make_slider
 
 from blast_agent import BlastCallback, BlastError, Memory, compare
 from blast_agent.core.commit import consolidate_to_files
-from blast_agent.core.consolidation import Experience, Revision
+from blast_agent.core.experience import Experience, Revision
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces

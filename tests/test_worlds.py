@@ -3,8 +3,17 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3.common.noise import NormalActionNoise
-from support import TINY, at_steps, cli_json, expert_data, make_slider, steer, steered
+from support import (
+    TINY,
+    at_steps,
+    cli_json,
+    expert_data,
+    exploring,
+    make_slider,
+    played,
+    steer,
+    steered,
+)
 
 from blast_agent import BlastCallback, BlastError, EnvDescription, Memory
 from blast_agent.data.columns import to_transitions
@@ -17,28 +26,6 @@ from blast_agent.store.folder import RunFolder
 from blast_agent.stream.definition import Stream
 
 LAZY = {"retrain": "demand", "heuristics": "coverage", **TINY}
-
-
-def exploring(env=None, gain=-2.0):
-    return steered(env, gain, action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.4)))
-
-
-def played(make_env, steps, seed, act=None):
-    """Rows of random actions, or of `act`. Each episode has an environment of its own."""
-    rng, log = np.random.default_rng(seed), []
-    while len(log) < steps:
-        env, done = make_env(rng), False
-        env.action_space.seed(len(log) + seed)
-        seen, _ = env.reset(seed=int(rng.integers(2**30)))
-        while not done:
-            action = env.action_space.sample()
-            action = act(seen, action) if act else action
-            following, reward, terminated, truncated, _ = env.step(action)
-            log.append((seen, action, reward, following, terminated, truncated))
-            seen, done = following, terminated or truncated
-    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
-    columns = dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))
-    return Spaces.of(env), Transitions.from_steps(**columns)
 
 
 def pendulum(low, high):

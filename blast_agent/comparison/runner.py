@@ -11,8 +11,8 @@ from blast_agent.comparison.cache import Cache
 from blast_agent.comparison.jobs import Cost, LocalPolicies, Played, learn, play_memory
 from blast_agent.comparison.plan import Cell, Existing, Job, Learning, Scoring, Selection, Source
 from blast_agent.core.commit import add_trials, commit, consolidate_to_files
-from blast_agent.core.consolidation import Experience, Revision
 from blast_agent.core.evaluation import Environments
+from blast_agent.core.experience import Experience, Revision
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.training import TaskRows, TrainingJob
 from blast_agent.core.tuning import Search, next_round

@@ -48,9 +48,8 @@ def _affordable(episodes: int, played: Returns) -> int:
 
 def choosing_return(agent: Policy, env: TaskEnv, settings: Settings) -> float:
     """Decides between a task's agents. The reference would only ever rise if it did that too."""
-    return _play(
-        agent, env, min(settings.training.episodes, CHOOSING_EPISODES), settings, "choice"
-    ).mean
+    episodes = min(settings.training.episodes, CHOOSING_EPISODES)
+    return _play(agent, env, episodes, settings, "choice").mean
 
 
 def of_agent(agent: Policy, env: TaskEnv, settings: Settings, random: Returns | None) -> Baselines:

@@ -9,7 +9,7 @@ import numpy as np
 
 from blast_agent.core import loop
 from blast_agent.core.budget import Shrunk, enforce_budget
-from blast_agent.core.consolidation import Experience
+from blast_agent.core.experience import Experience
 from blast_agent.core.promotion import Evaluated
 from blast_agent.core.training import TrainingJob
 from blast_agent.data.transitions import Array

@@ -1,137 +1,34 @@
-"""The steps that turn a task's experience into a labelled, scored pool. `loop.py` joins them."""
+"""The steps that turn a task's experience into a scored, pruned pool. `loop.py` joins them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from blast_agent.core import baselines
-from blast_agent.core.baselines import Baselines
-from blast_agent.core.env_check import disagreement, signature_of, signatures_differ
-from blast_agent.core.local_policy import Snapshot, StateLog, best_snapshot
+from blast_agent.core.checks import EnvCheck, episode_steps
+from blast_agent.core.experience import Experience, Revision, Sample
+from blast_agent.core.labelling import Labelled, fit_agent
+from blast_agent.core.local_policy import best_snapshot
 from blast_agent.data.episodes import best_episodes, sample, windows
 from blast_agent.data.hashes import digest, fingerprints
-from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, rows_of
-from blast_agent.detection.worlds import worlds_differ
-from blast_agent.envs.guard import TaskEnv
-from blast_agent.errors import BlastError, DivergedError, NameTakenError, explained
+from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.progress import report_progress
 from blast_agent.sb3.rollouts import roll_out
 from blast_agent.seeds import derive, generator, global_seed
 from blast_agent.selection.agent import Agent, AgentSource
-from blast_agent.selection.methods import Methods
-from blast_agent.selection.probes import probe, spread_of
 from blast_agent.selection.pruners import rare_rows, select
 from blast_agent.selection.weights import Weights
-from blast_agent.settings import Settings
-from blast_agent.store.records import Signature, Task, TaskRecord
+from blast_agent.store.records import TaskRecord
 
 VISITED_STATES = 2000
 UNSAVED_POOL = "0" * 64  # in a record, until its pool has a file
 _OPENING_STEPS = 50
 
 
-@dataclass(frozen=True)
-class Revision:
-    """A consolidated task."""
-
-    record: TaskRecord
-    pool: Transitions
-    kept: Array  # the pool's rows that are in the global buffer
-
-
-@dataclass(frozen=True)
-class Experience:
-    """What a task leaves behind: its local buffer, snapshots of its learner, or both."""
-
-    task: Task
-    spaces: Spaces
-    settings: Settings
-    methods: Methods
-    rows: Transitions | None
-    snapshots: Sequence[Snapshot] = ()
-    env: TaskEnv | None = None
-    rollout_steps: int = 0  # with a learner and an environment, generate the rows instead
-    earlier: Revision | None = None  # the task so far, if this extends it
-    pieces: int = 1  # entries of the inbox that were joined into `rows`
-    split_from: str | None = None
-    may_be_another_world: bool = False  # than that of `earlier`
-    env_may_disagree: bool = False  # with `rows`
-
-
-@dataclass(frozen=True)
-class EnvCheck:
-    disagreement: str | None = None  # with the rows
-    signature: Signature = ()
-
-
-@dataclass(frozen=True)
-class Consolidated:
-    revision: Revision
-    local_buffer: Transitions
-    local_policy: AgentSource | None
-    disagreement: str | None = None  # between the environment and the rows
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The rows of a new pool: all of the earlier pool, and some of the local buffer."""
-
-    old: Transitions | None
-    new: Transitions
-    rows_seen: int  # in all of the task's revisions
-    episodes_seen: int
-    keep: int  # of the old and new rows together
-    digests: tuple[str, ...]  # of every local buffer that the task has had
-
-    @property
-    def rows(self) -> Transitions:
-        return Transitions.concatenate([self.old, self.new] if self.old else [self.new])
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """A pool with the local policy's actions, and what is known of that policy."""
-
-    pool: Transitions
-    agent: Agent
-    probe_spread: tuple[float, ...]
-    baselines: Baselines
-    choosing_return: float | None
-    state_log: StateLog | None = None
-
-
 def selection_rng(seed: int, task: str) -> np.random.Generator:
     """The same for every λ, so that trials differ by their weights and not by luck."""
     return generator(seed, "select", task)
-
-
-def episode_steps(experience: Experience) -> int | None:
-    """A reference from logged episodes holds only for episodes of their length."""
-    if experience.earlier:
-        return experience.earlier.record.episode_steps
-    if experience.snapshots or not experience.rows or experience.task.own_reference is not None:
-        return None
-    return baselines.logged_time_limit(experience.rows)
-
-
-def with_time_limit(experience: Experience) -> Experience:
-    if experience.env is None:
-        return experience
-    return replace(experience, env=replace(experience.env, episode_steps=episode_steps(experience)))
-
-
-def check_env(experience: Experience) -> EnvCheck:
-    rows, env = experience.rows, experience.env
-    if env is None or not experience.env_may_disagree:
-        return EnvCheck()
-    if experience.earlier and not (rows or experience.snapshots):
-        rows = experience.earlier.pool
-    if rows and (cause := disagreement(rows, env, experience.settings.seed)):
-        return EnvCheck(cause)  # its signature would not be that of the task's world
-    return EnvCheck(signature=signature_of(env))
 
 
 def choose_local_policy(experience: Experience) -> AgentSource | None:
@@ -169,18 +66,6 @@ def adds_nothing(experience: Experience, rows: Transitions) -> bool:
     )
 
 
-def refuse_another_world(experience: Experience, rows: Transitions, check: EnvCheck) -> None:
-    earlier = experience.earlier
-    if earlier is None or not experience.may_be_another_world:
-        return
-    other_env = signatures_differ(earlier.record.signature, check.signature)
-    if other_env or worlds_differ(experience.spaces, earlier.pool, rows):
-        raise NameTakenError(
-            f"these rows are of another world than task {earlier.record.name!r}, as the same "
-            "states and actions lead to other states or rewards: give each world its own name"
-        )
-
-
 def sample_pool(experience: Experience, rows: Transitions, rng: np.random.Generator) -> Sample:
     """A uniform sample of the local buffer and its rare rows, beside the task's earlier pool."""
     settings, earlier = experience.settings, experience.earlier
@@ -209,88 +94,6 @@ def sample_pool(experience: Experience, rows: Transitions, rng: np.random.Genera
     )
 
 
-def _fit_agent(
-    experience: Experience,
-    rows: Transitions,
-    spread: Sequence[float] = (),
-    cloned: Array | None = None,
-) -> Agent:
-    """CQL takes the place of an agent that is not at hand, or of the Q-function that one lacks."""
-    from blast_agent.offline.batches import TrainingTask
-    from blast_agent.offline.training import ActorTraining
-
-    name, settings = experience.task.name, experience.settings
-    tasks = {name: TrainingTask(rows.in_memory(), spread, cloned)}
-    with global_seed(derive(settings.seed, "fit", name)):
-        training = ActorTraining(tasks, experience.spaces, settings.for_fitted_agent)
-        list(training.candidates(report_progress))
-    return training.agent()
-
-
-def _with_labels(
-    rows: Transitions, agent: Agent, spread: Sequence[float], probes: int
-) -> Transitions:
-    actions = agent.act(rows.observations)
-    if not np.isfinite(actions).all():
-        raise DivergedError("the agent has diverged: its actions are not finite")
-    probe_actions = probe(agent, rows.observations, spread, probes)
-    return replace(rows, local_actions=actions, probe_actions=probe_actions)
-
-
-def label(
-    experience: Experience, sampled: Sample, rows: Transitions, agent: Agent | None
-) -> Labelled:
-    """Measure the local policy, and give each row its action there and in the row's probes.
-
-    Without an agent, the best episodes among `rows` set the reference and are cloned.
-    """
-    env, settings, earlier = experience.env, experience.settings, experience.earlier
-    before = Baselines.of(earlier.record) if earlier else Baselines()
-    found, choosing_return, state_log, best_rows = Baselines(), None, None, None
-    if agent is None:
-        best_rows, found = best_episodes(rows)[0], baselines.of_log(rows, env, settings)
-        choosing_return = found.local.mean if found.local else None
-    elif env:
-        choosing_return = baselines.choosing_return(agent, env, settings)
-    if earlier and _earlier_was_better(earlier.record, choosing_return):
-        return _label_as_before(experience, sampled, earlier)
-
-    if agent and env:
-        state_log = StateLog(agent)
-        found = baselines.of_agent(state_log, env, settings, before.random)
-    if found.local is None:
-        found = replace(before, random=found.random)
-    found = replace(found, random=found.random or before.random)
-    agent = agent or _fit_agent(experience, rows, cloned=best_rows)
-    pool = sampled.rows
-    spread = spread_of(pool, experience.spaces)
-    probes = settings.probes_for(sampled.keep, experience.spaces.motors) if any(spread) else 0
-    pool = _with_labels(pool, agent, spread, probes)
-    return Labelled(pool, agent, spread, found, choosing_return, state_log)
-
-
-def _earlier_was_better(record: TaskRecord, choosing_return: float | None) -> bool:
-    if choosing_return is None or record.local_returns is None:
-        return False
-    if record.choosing_return is None:
-        return record.local_returns.mean > choosing_return
-    return record.choosing_return > choosing_return
-
-
-def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision) -> Labelled:
-    """The earlier agent was better. It is gone, so one fitted to its labels labels the new rows."""
-    spread = earlier.record.probe_spread
-    agent = _fit_agent(experience, earlier.pool, spread)
-    parts = [sampled.old] if sampled.old else []
-    if sampled.new:
-        probes = earlier.pool.probe_actions.shape[1]
-        parts.append(_with_labels(sampled.new, agent, spread, probes))
-    env, settings = experience.env, experience.settings
-    record = baselines.with_baselines(earlier.record, earlier.pool, env, settings)
-    pool = Transitions.concatenate(parts)
-    return Labelled(pool, agent, spread, Baselines.of(record), record.choosing_return)
-
-
 def _visited_states(labelled: Labelled, rng: np.random.Generator) -> Observations:
     """States that the local policy reaches, from its own episodes or else the pool's best."""
     if labelled.state_log:
@@ -310,7 +113,7 @@ def _visited_states(labelled: Labelled, rng: np.random.Generator) -> Observation
 def score(experience: Experience, labelled: Labelled, rng: np.random.Generator) -> Transitions:
     """The pool with every heuristic's scores."""
     pool, agent = labelled.pool, labelled.agent
-    critic = agent.critic or _fit_agent(experience, pool, labelled.probe_spread).critic
+    critic = agent.critic or fit_agent(experience, pool, labelled.probe_spread).critic
     agent = replace(agent, critic=critic, visited=_visited_states(labelled, rng))
     heuristics, seed = experience.methods.heuristics, experience.settings.seed
     scores = {}

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blast_agent.core.commit import SavedRevision
-from blast_agent.core.consolidation import UNSAVED_POOL, Experience
+from blast_agent.core.consolidation import UNSAVED_POOL
+from blast_agent.core.experience import Experience
 from blast_agent.core.intake import Sources
 from blast_agent.core.tasks import PlannedTask
 from blast_agent.data.datasets import Dataset

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from blast_agent.core.consolidation import Experience, Revision
+from blast_agent.core.experience import Experience, Revision
 from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.tasks import PlannedTask, check_env
 from blast_agent.data.columns import infer_spaces, to_transitions, widened_for

@@ -9,8 +9,8 @@ The search (`tuning.py`) tries values of λ, and calls `retrain` with the best.
 
 from functools import partial
 
-from blast_agent.core import consolidation, promotion, training
-from blast_agent.core.consolidation import Consolidated, Experience, Revision
+from blast_agent.core import checks, consolidation, labelling, promotion, training
+from blast_agent.core.experience import Consolidated, Experience, Revision
 from blast_agent.core.promotion import Evaluated
 from blast_agent.core.training import TrainingJob
 from blast_agent.core.workers import Workers
@@ -20,20 +20,19 @@ from blast_agent.selection.weights import Weights
 
 def consolidate(experience: Experience, weights: Weights) -> Consolidated:
     """At a boundary: sample the local buffer, label and score the sample, and prune it by λ."""
-    experience = consolidation.with_time_limit(experience)
-    check = consolidation.check_env(experience)
+    experience = checks.with_time_limit(experience)
+    check = checks.check_env(experience)
     local_policy = consolidation.choose_local_policy(experience)
     agent = local_policy(experience.spaces, experience.settings.device) if local_policy else None
     rows = consolidation.local_buffer(experience, agent)
     if consolidation.adds_nothing(experience, rows):
-        return Consolidated(
-            consolidation.redescribed(experience), rows[:0], None, check.disagreement
-        )
-    consolidation.refuse_another_world(experience, rows, check)
+        unchanged = consolidation.redescribed(experience)
+        return Consolidated(unchanged, rows[:0], None, check.disagreement)
+    checks.refuse_another_world(experience, rows, check)
 
     rng = consolidation.pool_rng(experience, rows)
     sampled = consolidation.sample_pool(experience, rows, rng)
-    labelled = consolidation.label(experience, sampled, rows, agent)
+    labelled = labelling.label(experience, sampled, rows, agent)
     pool = consolidation.score(experience, labelled, rng)
     kept = consolidation.prune(experience, sampled, pool, weights)
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 from blast_agent.core.baselines import CHOOSING_EPISODES
-from blast_agent.core.consolidation import Revision, selection_rng
+from blast_agent.core.consolidation import selection_rng
 from blast_agent.core.evaluation import Environments, play_tasks, steps_in, try_out
+from blast_agent.core.experience import Revision
 from blast_agent.core.retention import forgetting_loss, imitation, normalised
 from blast_agent.data.episodes import windows
 from blast_agent.data.spaces import Spaces

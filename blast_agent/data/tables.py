@@ -16,6 +16,7 @@ from blast_agent.errors import BlastError, explained
 SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 _VECTORS = ("observations", "next_observations", "actions")  # these may take several columns
 _NUMBERED = re.compile(r"(?P<stem>.*?)[_./\[(]*(?P<number>\d+)[\])]?")
+_LONGEST_HEADER = 2**16  # bytes that are searched for the separator
 _LONGEST_CAUSE = 160  # characters; pyarrow quotes whole lines
 
 Parts = dict[int | str | None, int]  # the position of each of a vector's columns, by its suffix
@@ -46,8 +47,9 @@ def _expected(source: Any) -> str:
     suffix = source.suffix.lower() if isinstance(source, Path) else ""
     if suffix not in (".csv", ".tsv"):
         return ""
-    separator = "commas" if suffix == ".csv" else "tabs"
-    return f"It should be UTF-8, with the names in its first line and {separator} between columns"
+    return (
+        "It should be UTF-8, with the names in its first line, between commas, semicolons or tabs"
+    )
 
 
 def _read_file(path: Path) -> Any:
@@ -60,9 +62,11 @@ def _read_file(path: Path) -> Any:
             if size > MAX_VALUES:
                 raise BlastError(f"{path} holds {size:,} values; the limit is {MAX_VALUES:,}")
             return file.read()
+    with path.open("rb") as text:
+        names = text.readline(_LONGEST_HEADER)
     # NumPy breaks a long array's text into lines, and pandas writes that into a cell.
     parsing = csv.ParseOptions(
-        delimiter="\t" if suffix == ".tsv" else ",",
+        delimiter=chr(max(b",;\t", key=names.count)),
         newlines_in_values=True,
         invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
     )

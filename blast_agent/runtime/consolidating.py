@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from blast_agent.core.commit import Basis, SavedRevision, consolidate_to_files
-from blast_agent.core.consolidation import Experience, Revision
+from blast_agent.core.experience import Experience, Revision
 from blast_agent.core.exported import Addition, check_restorable, restore_to_files
 from blast_agent.core.intake import gather
 from blast_agent.core.local_policy import Snapshot
@@ -134,7 +134,8 @@ def consolidate(jobs: Jobs, pieces: Sequence[Piece]) -> None:
     )
 
     causes = []
-    for record in candidates:
+    # Rows that are known to be of the task itself go there, unless it is damaged.
+    for record in candidates if experience.may_be_another_world else reversed(candidates):
         try:
             with jobs.writer.folder.read() as catalog:
                 earlier = _revision(catalog, record, task)
@@ -162,7 +163,7 @@ def _consolidate_pieces(
     given = next(filter(None, (piece.attachment.env for piece in reversed(pieces))), None)
     if known and entries[-1].detected:  # the visit's own may have drifted since
         given = None
-    snapshot = given or (supplies.snapshot(task) if task.env or not known else known)
+    snapshot = given or known or supplies.snapshot(task)
     env = supplies.environment(task, snapshot, experience.spaces, experience.settings)
     experience = replace(experience, env=env)
     try:

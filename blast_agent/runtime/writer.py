@@ -10,7 +10,7 @@ from typing import TypeVar
 from blast_agent.core import commit as changes
 from blast_agent.core.budget import Shrunk
 from blast_agent.core.commit import Basis, SavedRevision
-from blast_agent.core.consolidation import Experience
+from blast_agent.core.experience import Experience
 from blast_agent.core.promotion import Evaluated
 from blast_agent.core.training import TrainingJob
 from blast_agent.progress import waiting

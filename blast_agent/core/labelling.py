@@ -1,0 +1,113 @@
+"""Measuring a task's local policy, and giving each row of its pool that policy's actions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from blast_agent.core import baselines
+from blast_agent.core.baselines import Baselines
+from blast_agent.core.experience import Experience, Revision, Sample
+from blast_agent.core.local_policy import StateLog
+from blast_agent.data.episodes import best_episodes
+from blast_agent.data.transitions import Array, Transitions
+from blast_agent.errors import DivergedError
+from blast_agent.progress import report_progress
+from blast_agent.seeds import derive, global_seed
+from blast_agent.selection.agent import Agent
+from blast_agent.selection.probes import probe, spread_of
+from blast_agent.store.records import TaskRecord
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A pool with the local policy's actions, and what is known of that policy."""
+
+    pool: Transitions
+    agent: Agent
+    probe_spread: tuple[float, ...]
+    baselines: Baselines
+    choosing_return: float | None
+    state_log: StateLog | None = None
+
+
+def fit_agent(
+    experience: Experience,
+    rows: Transitions,
+    spread: Sequence[float] = (),
+    cloned: Array | None = None,
+) -> Agent:
+    """CQL takes the place of an agent that is not at hand, or of the Q-function that one lacks."""
+    from blast_agent.offline.batches import TrainingTask
+    from blast_agent.offline.training import ActorTraining
+
+    name, settings = experience.task.name, experience.settings
+    tasks = {name: TrainingTask(rows.in_memory(), spread, cloned)}
+    with global_seed(derive(settings.seed, "fit", name)):
+        training = ActorTraining(tasks, experience.spaces, settings.for_fitted_agent)
+        list(training.candidates(report_progress))
+    return training.agent()
+
+
+def _with_labels(
+    rows: Transitions, agent: Agent, spread: Sequence[float], probes: int
+) -> Transitions:
+    actions = agent.act(rows.observations)
+    if not np.isfinite(actions).all():
+        raise DivergedError("the agent has diverged: its actions are not finite")
+    probe_actions = probe(agent, rows.observations, spread, probes)
+    return replace(rows, local_actions=actions, probe_actions=probe_actions)
+
+
+def label(
+    experience: Experience, sampled: Sample, rows: Transitions, agent: Agent | None
+) -> Labelled:
+    """Measure the local policy, and give each row its action there and in the row's probes.
+
+    Without an agent, the best episodes among `rows` set the reference and are cloned.
+    """
+    env, settings, earlier = experience.env, experience.settings, experience.earlier
+    before = Baselines.of(earlier.record) if earlier else Baselines()
+    found, choosing_return, state_log, best_rows = Baselines(), None, None, None
+    if agent is None:
+        best_rows, found = best_episodes(rows)[0], baselines.of_log(rows, env, settings)
+        choosing_return = found.local.mean if found.local else None
+    elif env:
+        choosing_return = baselines.choosing_return(agent, env, settings)
+    if earlier and _earlier_was_better(earlier.record, choosing_return):
+        return _label_as_before(experience, sampled, earlier)
+
+    if agent and env:
+        state_log = StateLog(agent)
+        found = baselines.of_agent(state_log, env, settings, before.random)
+    if found.local is None:
+        found = replace(before, random=found.random)
+    found = replace(found, random=found.random or before.random)
+    agent = agent or fit_agent(experience, rows, cloned=best_rows)
+    pool = sampled.rows
+    spread = spread_of(pool, experience.spaces)
+    probes = settings.probes_for(sampled.keep, experience.spaces.motors) if any(spread) else 0
+    pool = _with_labels(pool, agent, spread, probes)
+    return Labelled(pool, agent, spread, found, choosing_return, state_log)
+
+
+def _earlier_was_better(record: TaskRecord, choosing_return: float | None) -> bool:
+    if choosing_return is None or record.local_returns is None:
+        return False
+    if record.choosing_return is None:
+        return record.local_returns.mean > choosing_return
+    return record.choosing_return > choosing_return
+
+
+def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision) -> Labelled:
+    """The earlier agent was better. It is gone, so one fitted to its labels labels the new rows."""
+    spread = earlier.record.probe_spread
+    agent = fit_agent(experience, earlier.pool, spread)
+    parts = [sampled.old] if sampled.old else []
+    if sampled.new:
+        probes = earlier.pool.probe_actions.shape[1]
+        parts.append(_with_labels(sampled.new, agent, spread, probes))
+    env, settings = experience.env, experience.settings
+    record = baselines.with_baselines(earlier.record, earlier.pool, env, settings)
+    pool = Transitions.concatenate(parts)
+    return Labelled(pool, agent, spread, Baselines.of(record), record.choosing_return)
