@@ -10,7 +10,9 @@ Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
 Algorithm = Annotated[Literal["cql", "bc", "plain-cql", "iql", "td3+bc", "dt"], Lowercase]
 Precision = Literal["auto", "bf16", "fp32"]
 
-_CLONING_UPDATES_PER_TASK = (2500, 7500)  # for a small body and for a large one
+# For a small body and for a large one. A fast gait is lost to small errors that a hop survives.
+_CLONING_UPDATES_PER_TASK = (2500, 5000)
+_FURTHER_CLONING_UPDATES = (0, 15_000)
 _SCREENING_SHARE = 0.4  # of the updates
 _UNANCHORED_CANDIDATES = 5  # as many as CQL's first result and its restarts
 
@@ -44,7 +46,8 @@ class Recipe(Schema):
     def cloning_for(self, tasks: int, motors: int = 0) -> int:
         """The number of cloning updates for this many tasks."""
         if self.cloning_updates is None:
-            return for_body(motors, *_CLONING_UPDATES_PER_TASK) * tasks
+            further = for_body(motors, *_FURTHER_CLONING_UPDATES)
+            return for_body(motors, *_CLONING_UPDATES_PER_TASK) * tasks + further
         return self.cloning_updates
 
     def require_actions(self, discrete: bool) -> None:

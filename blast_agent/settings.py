@@ -136,7 +136,7 @@ class Settings(ConsolidationSettings):
     )
     cloning_updates: Count | None = Field(
         default=None,
-        description="Updates of cloning before CQL (2,500 to 7,500 for each task).",
+        description="Updates of cloning before CQL (2,500 a task; more on large bodies).",
     )
     updates: PositiveCount | None = Field(
         default=None, description="Updates of the offline learner (300 for cql)."
@@ -242,8 +242,7 @@ class Settings(ConsolidationSettings):
 
     def pool_size(self, rows_seen: int) -> int:
         kept = self.rows_to_keep(rows_seen)
-        share = self.keep or self._unpruned(rows_seen)
-        usual = max(_POOL_MULTIPLE * share, 2 * kept, min(_AMPLE_POOL, rows_seen // 2))
+        usual = max(_POOL_MULTIPLE * kept, min(_AMPLE_POOL, rows_seen // 2))
         return min(round(self.pool * kept) if self.pool else usual, rows_seen)
 
     def probes_for(self, rows_kept: int, motors: int = 0) -> int:

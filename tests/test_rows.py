@@ -135,6 +135,15 @@ def test_only_the_default_has_a_floor(options, seen, kept):
     assert Settings().updated(**options).rows_to_keep(seen) == kept
 
 
+@pytest.mark.parametrize(
+    ("motors", "probes", "updates"), [(1, 12, 5000), (3, 12, 5000), (6, 64, 25_000)]
+)
+def test_a_larger_body_gets_more_probes_and_cloning(motors, probes, updates):
+    settings = Settings()
+    assert settings.probes_for(2500, motors) == probes
+    assert settings.training.cloning_for(2, motors) == updates
+
+
 def test_later_rows_still_get_their_share_above_the_floor(tmp_path):
     memory = Memory(tmp_path)
     kept = [memory.add(expert_data(seed=seed), name="a", **PLAIN).rows_kept for seed in range(3)]

@@ -71,6 +71,16 @@ def test_a_log_is_learned_if_some_of_it_is_and_not_by_luck(tmp_path):
     assert [task.learned for task in memory.tasks] == [False, True]
 
 
+def test_tasks_that_were_never_learned_do_not_drag_down_one_that_was(tmp_path):
+    memory, options = Memory(tmp_path), QUICK | {"env": make_slider, "rollout_steps": 1000}
+    for name, gain in [("good", -2.0), ("bad", 2.0), ("worse", 9.0)]:
+        memory.add(name=name, agent=exploring(gain=gain), **options)
+    assert [task.learned for task in memory.tasks] == [True, False, False]
+    policy = memory.policy()
+    assert memory.status()["memory_policy"]["retention"] > 0.95
+    assert policy.for_task("bad").predict(np.array([4.2, 20.0]))[0] < 0
+
+
 @pytest.mark.parametrize("limit", [None, 10, 200])
 def test_episodes_are_played_for_as_long_as_the_logged_ones(tmp_path, limit):
     def make_env():

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from blast_agent.offline.batches import TrainingTask
 
 GOOD_ENOUGH_LOSS = 0.03
-UNLEARNED_WEIGHT = 0.1  # in training, of a task that was never learned
 _STAND_IN_ROWS = 4096
 
 
@@ -131,8 +130,8 @@ def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, "T
     for task in job.tasks:
         record = task.record
         rows = task.pool[kept[record.name]].in_memory()
-        weight = UNLEARNED_WEIGHT if record.learned is False else 1.0
-        tasks[record.name] = TrainingTask(rows, record.probe_spread, weight=weight)
+        unlearned = record.learned is False
+        tasks[record.name] = TrainingTask(rows, record.probe_spread, unlearned=unlearned)
     return tasks
 
 

@@ -20,6 +20,7 @@ from blast_agent.selection.probes import labelled_states
 # This share of each batch has its history hidden, so the policy also acts sensibly without any:
 # on an episode's first step, and for callers who do not pass its state back.
 _HISTORY_DROPOUT = 0.2
+_UNLEARNED_WEIGHT = 0.1  # how often such a task is drawn, beside one that was learned
 _MIN_DEVIATION = 1e-6  # an input that varies less counts as constant, and is not scaled
 _RANDOM_RANGE = 2**62  # so large that its remainders are uniform in practice
 
@@ -31,13 +32,13 @@ class TrainingTask:
     :param rows: Its kept rows.
     :param spread: How far its probes move each feature.
     :param cloned: A (N,) mask of the rows whose local actions are cloned, or None for all rows.
-    :param weight: How often the actor and the critics draw it, beside the other tasks.
+    :param unlearned: Whether its local policy is no better than random play.
     """
 
     rows: Transitions
     spread: Sequence[float] = ()
     cloned: Array | None = None
-    weight: float = 1.0
+    unlearned: bool = False
 
     @property
     def cloned_index(self) -> Array | slice:
@@ -145,7 +146,7 @@ class TrainingRows:
         transitions = []
         for task, one_hot in zip(tasks, one_hots, strict=True):
             transitions.append(_transition_columns(task.rows, spaces, context, one_hot))
-        weights = [task.weight for task in tasks]
+        weights = [_UNLEARNED_WEIGHT if task.unlearned else 1.0 for task in tasks]
         self._transitions = Table(transitions, device, weights)
         self._labels = Table([_label_columns(task, spaces) for task in tasks], device, weights)
         self._row_of_label = torch.as_tensor(_row_of_each_label(tasks), device=device)

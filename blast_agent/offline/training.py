@@ -19,6 +19,7 @@ from blast_agent.offline.learners import create_learner
 from blast_agent.offline.networks import annealed_updates, mlp_arrays
 from blast_agent.offline.transformer_training import Transformer
 from blast_agent.offline.vision_training import encode_rows, fit_vision
+from blast_agent.policy.belief import UNLEARNED
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.policy.vision import encode_images
@@ -121,6 +122,9 @@ class ActorTraining(Training):
                 self._dtype,
                 self._device,
             )
+            unlearned = np.array([task.unlearned for task in self._tasks], np.float32)
+            if unlearned.any():
+                self._frozen_arrays[UNLEARNED] = unlearned
 
     def candidates(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
         """As `Training.candidates`, for `share` of the recipe's updates."""

@@ -18,6 +18,7 @@ CLASSIFIER = "recogniser_"
 PREDICTOR = "predictor_"
 CHANGE_UNIT = f"{PREDICTOR}unit"  # the typical size of each feature's change in one step
 BELIEF_FLOOR = "belief_floor"
+UNLEARNED = "belief_unlearned"  # 1 for each task that was never learned, if there are any
 
 BELIEF_HIDDEN = (128, 128)  # of both networks
 
@@ -26,6 +27,10 @@ _MAX_LOG_ODDS = math.log(50)
 # The classifier also goes by gait. At full weight, a policy that slipped into another task's
 # gait would come to believe in that task.
 _CLASSIFIER_WEIGHT = 0.3
+# Acting as a task that was never learned can end an episode. So log-odds count against one: at the
+# start more than the classifier can give it, and at each step more than a gait can.
+_UNLEARNED_AT_START = 8.0
+_UNLEARNED_AT_STEP = 2.0
 _SWITCHING_SHARE = 0.04  # of an episode, for the belief to move to another task
 _LOWEST_FLOOR = 1e-30  # a switch takes 18 steps
 _HIGHEST_FLOOR = 1e-6  # a switch takes 4 steps
@@ -53,6 +58,15 @@ def _capped_log_odds(logits: Any, xp: Any) -> Any:
 
 def task_log_odds(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any = np) -> Any:
     """(N, tasks) log-odds of each task given the last step, from the classifier and predictor."""
+    log_odds = _log_odds_of_step(arrays, features, history, xp)
+    if UNLEARNED not in arrays:
+        return log_odds
+    has_step = history[:, -1:]
+    handicap = has_step * _UNLEARNED_AT_STEP + (1 - has_step) * _UNLEARNED_AT_START
+    return log_odds - handicap * arrays[UNLEARNED]
+
+
+def _log_odds_of_step(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -> Any:
     inputs = history_inputs(features, history, xp)
     from_classifier = _capped_log_odds(mlp_forward(arrays, inputs, CLASSIFIER), xp)
     if CHANGE_UNIT not in arrays:  # no predictor was trained, as with a single task
