@@ -175,11 +175,17 @@ def test_replay_buffers_live_and_saved(tmp_path, keyed, size):
         np.testing.assert_equal(rows[later].observations, rows[later - 1].next_observations)
 
 
-def test_a_buffer_that_hides_time_limits_is_refused():
-    kwargs = {"handle_timeout_termination": False}
-    model = SAC("MlpPolicy", make_slider(), buffer_size=50, replay_buffer_kwargs=kwargs).learn(30)
-    with pytest.raises(BlastError, match="time limits"):
-        load(model.replay_buffer)
+@pytest.mark.parametrize("size", [1000, 150])
+@pytest.mark.parametrize("optimised", [False, True])
+def test_a_buffer_that_hides_time_limits_gives_true_rows(optimised, size):
+    env = make_vec_env(lambda: Witness(make_slider()), 2, seed=0)
+    options = {"replay_buffer_kwargs": {"handle_timeout_termination": False}, "seed": 0}
+    options |= {"optimize_memory_usage": optimised, "buffer_size": size, "learning_starts": 999}
+    rows = load(SAC("MlpPolicy", env, **options).learn(250).replay_buffer)
+    log = [step for steps in env.get_attr("log") for step in steps]
+    assert_witnessed(rows[rows.next_observed], log)
+    assert len(rows) > 0.85 * min(size, 250)
+    assert not rows.terminals[rows.steps == 19].any()
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def find_endings(columns: Mapping[str, Any], time_limit: int | None) -> Endings:
     before_restarts = np.roll(restarts & ~breaks, -1)
     breaks = breaks | gaps
 
-    terminals, timeouts = _flagged(columns, before_restarts, breaks, time_limit)
+    terminals, timeouts = _flagged(columns, before_restarts, breaks, fragment_starts, time_limit)
     is_labelled = "episodes" in columns or "episode_starts" in columns or bool(restarts.any())
     if timeouts is None and is_labelled:
         timeouts = before_restarts & ~terminals
@@ -77,7 +77,11 @@ def _restarts_and_gaps(columns: Mapping[str, Any]) -> tuple[Array, Array]:
 
 
 def _flagged(
-    columns: Mapping[str, Any], before_restarts: Array, breaks: Array, time_limit: int | None
+    columns: Mapping[str, Any],
+    before_restarts: Array,
+    breaks: Array,
+    fragment_starts: Array,
+    time_limit: int | None,
 ) -> tuple[Array, Array | None]:
     """Terminals, and timeouts if the flags tell them. `dones` are the ends of either kind."""
     terminals, timeouts = columns.get("terminals"), columns.get("timeouts")
@@ -86,7 +90,11 @@ def _flagged(
         dones = before_restarts if dones is None else dones
         if timeouts is not None:
             return dones & ~timeouts, timeouts
-        limited = _time_limited(dones, breaks | np.roll(before_restarts, 1), time_limit)
+        breaks = breaks | np.roll(before_restarts, 1)
+        limited = _time_limited(dones, breaks, time_limit)
+        if limited.any():  # an episode whose start is missing may have reached the limit too
+            first_rows = np.arange(len(dones)) + 1 - _steps_so_far(dones, breaks)
+            limited |= dones & fragment_starts[first_rows]
         return dones & ~limited, limited if limited.any() else None
     if dones is None:
         return terminals, timeouts

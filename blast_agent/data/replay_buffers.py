@@ -7,7 +7,7 @@ import numpy as np
 from blast_agent.data.loading import load_columns
 from blast_agent.data.rings import unrolled
 from blast_agent.data.spaces import MAX_ENCODED_ACTION, Spaces
-from blast_agent.data.transitions import Array
+from blast_agent.data.transitions import Array, rows_of
 from blast_agent.errors import BlastError
 
 _NEAR_EDGE = 0.8  # of the way from the middle of a range to its edge
@@ -15,18 +15,19 @@ _NEAR_EDGE = 0.8  # of the way from the middle of a range to its edge
 
 def buffer_columns(buffer: Any, spaces: Spaces, scaled_actions: bool | None) -> dict[str, Any]:
     """`scaled_actions` says whether it holds actions in [-1, 1]. With None, their range tells."""
-    if not buffer.handle_timeout_termination:
-        raise BlastError(
-            "this replay buffer does not tell time limits from terminal states "
-            "(handle_timeout_termination=False); record with BlastCallback instead"
-        )
-    names = ("observations", "actions", "rewards", "dones", "next_observations", "timeouts")
-    rings = {name: getattr(buffer, name) for name in names}
-    columns = unrolled(rings, buffer.pos, buffer.full)
-    columns["timeouts"] = columns["timeouts"] > 0
-    columns["terminals"] = (columns.pop("dones") > 0) & ~columns["timeouts"]
+    names = ["observations", "actions", "rewards", "dones"]
+    if buffer.handle_timeout_termination:  # or else only the episodes' lengths can tell
+        names.append("timeouts")
+    if not buffer.optimize_memory_usage:
+        names.append("next_observations")
+    columns = unrolled({name: getattr(buffer, name) for name in names}, buffer.pos, buffer.full)
     # Each environment's rows are one run. In a full buffer, a run may begin in mid-episode.
     run_starts: Array = np.arange(len(columns["rewards"])) % max(buffer.size(), 1) == 0
+    if buffer.optimize_memory_usage and buffer.full:  # the newest observation is in the oldest row
+        columns, run_starts = rows_of(columns, ~run_starts), np.roll(run_starts, 1)[~run_starts]
+    if "timeouts" in columns:
+        columns["timeouts"] = columns["timeouts"] > 0
+        columns["terminals"] = (columns.pop("dones") > 0) & ~columns["timeouts"]
     columns["breaks"] = run_starts
     columns["fragment_starts"] = run_starts & buffer.full
     columns = load_columns(columns, "the replay buffer")
