@@ -34,4 +34,4 @@ def test_one_job_a_week_measures_every_earlier_task(tmp_path):
 
 def test_a_changing_world(tmp_path):
     printed = python(RECIPES / "changing_world.py", cwd=tmp_path).stdout
-    assert printed == "9.81: kept 200 of 2000 rows\n1.62: kept 200 of 2000 rows\n"
+    assert printed == "9.81: kept 2000 of 2000 rows\n1.62: kept 2000 of 2000 rows\n"

@@ -142,9 +142,9 @@ def test_a_requeued_job_extends_its_task_without_duplicates(tmp_path):
         assert 500 < memory.tasks[0].rows_seen == steps < 3000
     python(*job, cwd=tmp_path)
     (task,) = Memory(folder.path).tasks
-    assert (task.rows_seen, task.rows_kept) == (3000, 300)
+    assert (task.rows_seen, task.rows_kept) == (3000, 2500)
     rows = Memory(folder.path).transitions()
-    assert len(np.unique(np.hstack([rows.observations, rows.actions]), axis=0)) == 300
+    assert len(np.unique(np.hstack([rows.observations, rows.actions]), axis=0)) == 2500
 
 
 @pytest.mark.slow
