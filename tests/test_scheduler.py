@@ -8,7 +8,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
-from support import TINY, another_process, at_steps, cli_json, expert_data, make_slider, steered
+from support import (
+    TINY,
+    another_process,
+    at_steps,
+    cli,
+    cli_json,
+    expert_data,
+    make_slider,
+    steered,
+)
 
 from blast_agent import BlastCallback, Memory
 from blast_agent.core import loop
@@ -101,6 +110,23 @@ def test_a_boundary_during_tuning_starts_the_search_again_on_the_new_rows(tmp_pa
     status = memory.status()
     assert [trial["covers"] for trial in status["trials"]] == [{"a": 1}] + [{"a": 1, "b": 1}] * 3
     assert (status["memory_policy"]["tasks"], status["problems"]) == (["a", "b"], [])
+
+
+@pytest.mark.parametrize(
+    ("options", "trials", "reason"),
+    [
+        ({"cloning_updates": 1000, "episodes": 20, "reference": 46}, 1, "already retains"),
+        ({"reference": 10**6}, 4, "all 4 trials tied"),
+    ],
+)
+def test_the_background_search_stops_when_it_has_nothing_to_gain(tmp_path, options, trials, reason):
+    blast = BlastCallback(tmp_path, **SMALL | {"trials": 24, "workers": 1} | options)
+    steered().learn(1000, blast)
+    assert blast.memory.wait()
+    assert len(blast.memory.status()["trials"]) == trials
+    assert reason in " ".join(cli("status", tmp_path).stdout.split())
+    blast.memory.add(expert_data(steps=50), name="new", **TINY)
+    assert blast.memory.status()["early_stop"] is None
 
 
 def test_checkpoint_every_does_not_cost_the_last_boundary_its_policy(tmp_path):

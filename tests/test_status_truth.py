@@ -123,6 +123,8 @@ def test_an_environment_is_attached_to_a_task_later(tmp_path):
     memory.retrain()
     before = memory.transitions()
     assert memory.status()["memory_policy"]["retention"] is None
+    with pytest.raises(BlastError, match="not the world of task 'a'"):
+        memory.add(name="a", env=lambda: make_slider({"gain": -1}))
     assert memory.add(name="a", env=make_slider).learned
     status = memory.status()["memory_policy"]
     assert (status["retention"] > 0.8, status["stale"], status["stand_ins"]) == (True, False, {})

@@ -7,7 +7,7 @@ from blast_agent.core.env_check import disagreement, signature_of, signatures_di
 from blast_agent.core.experience import Experience
 from blast_agent.data.transitions import Transitions
 from blast_agent.detection.worlds import worlds_differ
-from blast_agent.errors import NameTakenError
+from blast_agent.errors import BlastError, NameTakenError
 from blast_agent.store.records import Signature
 
 
@@ -36,9 +36,12 @@ def check_env(experience: Experience) -> EnvCheck:
     rows, env = experience.rows, experience.env
     if env is None or not experience.env_may_disagree:
         return EnvCheck()
-    if experience.earlier and not (rows or experience.snapshots):
+    only_attaches = not (rows or experience.snapshots)
+    if experience.earlier and only_attaches:
         rows = experience.earlier.pool
     if rows and (cause := disagreement(rows, env, experience.settings.seed)):
+        if only_attaches:
+            raise BlastError(f"this is not the world of task {env.task!r}, as {cause}")
         return EnvCheck(cause)  # its signature would not be that of the task's world
     return EnvCheck(signature=signature_of(env))
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.evaluation import play_task, steps_in
-from blast_agent.core.training import Candidate, TrainingJob, train
+from blast_agent.core.training import GOOD_ENOUGH_LOSS, Candidate, TrainingJob, train
 from blast_agent.core.workers import Workers
 from blast_agent.errors import DivergedError
 from blast_agent.progress import report_progress
@@ -24,6 +24,8 @@ from blast_agent.store.records import TrialRecord, coverage_of, heuristic_names
 from blast_agent.tuning.search import TrialHistory, propose, ranked, winner
 
 SCREENING_EPISODES = 5
+_TIED_TRIALS = 4  # that end a search in the background
+_TIE = 0.01  # between their losses
 _FINALS_SHARE = 0.25  # of the trials; of the minutes they get half
 _MOST_LEADERS = 3
 _FINAL_COST = 5  # in screening trials, until a final has been timed
@@ -144,6 +146,17 @@ class Search:
     @property
     def finals(self) -> list[TrialRecord]:
         return [trial for trial in self.trials if not trial.screening]
+
+
+def nothing_to_gain(search: Search) -> str | None:
+    """Why more trials on these rows are not worth their time, if the screening so far shows it."""
+    screened = [trial for trial in search.history.current if trial.screening]
+    if any(t.weights == search.incumbent and t.loss <= GOOD_ENOUGH_LOSS for t in screened):
+        return f"the current λ already retains at least {1 - GOOD_ENOUGH_LOSS:g}"
+    losses = [trial.loss for trial in screened]
+    if len(losses) >= _TIED_TRIALS and max(losses) - min(losses) <= _TIE:
+        return f"all {len(losses)} trials tied"
+    return None
 
 
 def next_round(search: Search, workers: Workers, seconds_left: float = math.inf) -> Search:

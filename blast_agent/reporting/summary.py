@@ -141,6 +141,7 @@ def summarise(
         "tilt": weights.tilt_over(names),
         "trials": [_trial(trial) for trial in catalog.trials],
         "tuning_steps": catalog.tuning_steps,
+        "early_stop": stop.reason if (stop := catalog.early_stop) else None,
         "boundaries": [event.model_dump() for event in catalog.events(Boundary)],
         "starts": [event.model_dump() for event in catalog.events(Start)],
         "budget": budget.model_dump(exclude_none=True) if budget else None,

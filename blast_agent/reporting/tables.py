@@ -142,6 +142,8 @@ def notes(summary: Summary) -> list[str]:
         lines.append(_weights(summary["weights"], summary["tilt"]))
     if summary["tuning_steps"]:
         lines.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
+    if summary["early_stop"]:
+        lines.append(f"The search for λ in the background stopped early: {summary['early_stop']}.")
     return lines + _size_notes(summary) + _work_notes(summary)
 
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 
 from blast_agent.core.commit import Basis
-from blast_agent.core.tuning import Search
+from blast_agent.core.tuning import Search, nothing_to_gain
 from blast_agent.runtime.agenda import Job
 from blast_agent.runtime.executors import default_workers
 from blast_agent.runtime.jobs import Jobs
@@ -35,6 +35,9 @@ class Improvement:
             basis, search = self.search
         else:
             basis, search = jobs.begin_search(settings, settings.trials, in_all=True)
+        if reason := nothing_to_gain(search):
+            jobs.note_early_stop(basis, reason)
+            return None
         search = jobs.search_round(basis, search, deadline - time.monotonic())
         if search.winner is None:
             return replace(self, search=(basis, search))

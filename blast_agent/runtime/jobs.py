@@ -29,7 +29,7 @@ from blast_agent.seeds import derive
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
-from blast_agent.store.records import Returns, heuristic_names
+from blast_agent.store.records import EarlyStop, Returns, heuristic_names
 
 
 @dataclass(frozen=True)
@@ -170,6 +170,10 @@ class Jobs:
             same_rows = basis == Basis.of(catalog) and catalog.tasks == search.job.records
             playable = self._environments(catalog, settings)
         return same_rows and playable.keys() == search.job.environments.keys()
+
+    def note_early_stop(self, basis: Basis, reason: str) -> None:
+        stop = EarlyStop(covers=basis.revisions, reason=reason)
+        self.writer.commit(lambda catalog: catalog.set("early_stop", stop), basis)
 
     def search_round(self, basis: Basis, search: Search, seconds_left: float = math.inf) -> Search:
         after = tuning.next_round(search, self.workers, seconds_left)

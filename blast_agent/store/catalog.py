@@ -23,6 +23,7 @@ from blast_agent.store.records import (
     Boundary,
     Checkpoint,
     Coverage,
+    EarlyStop,
     Failure,
     InboxEntry,
     Measurement,
@@ -99,6 +100,13 @@ class Catalog:
     @property
     def tuning_steps(self) -> int:
         return int(self.get("tuning_steps", 0))
+
+    @property
+    def early_stop(self) -> EarlyStop | None:
+        """That of the search on today's rows."""
+        saved = self.get("early_stop")
+        stop = EarlyStop.model_validate(saved) if saved else None
+        return stop if stop and stop.covers == self.revisions else None
 
     def note(self, event: Boundary | Start | Archived) -> None:
         key = _EVENTS[type(event)]

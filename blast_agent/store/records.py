@@ -143,6 +143,13 @@ class TrialRecord(Schema):
     steps: int = 0  # of the simulator
 
 
+class EarlyStop(Schema):
+    """Why the search for λ in the background ended before its trials ran out."""
+
+    covers: Coverage
+    reason: str
+
+
 class Checkpoint(Schema):
     """Where `run --resume` takes up the stream."""
 
