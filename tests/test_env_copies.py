@@ -3,7 +3,9 @@
 import importlib
 import logging
 import os
+import uuid
 
+import cloudpickle
 import gymnasium as gym
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
@@ -12,7 +14,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMoni
 from support import ROOT, TINY, make_slider, python, steered
 
 from blast_agent import BlastCallback, BlastError, EnvDescription
+from blast_agent.core.workers import Workers
 from blast_agent.envs.snapshot import EnvSnapshot
+from blast_agent.settings import Settings
 
 LAZY = {"retrain": "demand", **TINY}
 
@@ -101,15 +105,21 @@ for _ in range(3):
 
 RIG = """
 import os
+import uuid
+import cloudpickle
+from blast_agent.core.workers import Workers
+from blast_agent.settings import Settings
 from pathlib import Path
 from support import make_slider
 
-CONFIG, SCALE = {"gain": 1.0}, 1.0
+CONFIG, SCALE, copies = {"gain": 1.0}, 1.0, 0
 
 class Defaults:
     scale = 1.0
 
 def make():
+    global copies
+    copies += 1
     factors = os.environ.get("RIG_SCALE", 1), Path("scale").read_text()
     gain = CONFIG["gain"] * SCALE * Defaults.scale * float(factors[0]) * float(factors[1])
     return make_slider({"gain": gain})
@@ -139,8 +149,21 @@ def test_a_worker_has_the_settings_of_its_users_process(tmp_path, monkeypatch):
     try:
         for snapshot, gain in [(by_id, 2310), (by_function, 330), (by_id, 2310)]:
             assert workers.run(lambda snapshot=snapshot: snapshot().unwrapped.gain) == gain
+        assert workers.run(lambda: by_id() and importlib.import_module("users_rig").copies) == 2
     finally:
         executor.stop()
+
+
+def test_a_cluster_is_not_sent_environment_variables(memory, monkeypatch):
+    class Cluster(Workers):
+        def run_all(self, calls):
+            sent.extend(map(cloudpickle.dumps, calls))
+            return super().run_all(calls)
+
+    monkeypatch.setenv("SOME_TOKEN", secret := uuid.uuid4().hex)
+    settings, sent = Settings().updated(**TINY), []
+    assert len(memory._jobs(settings).search(settings, 1, cluster=Cluster()).trials) == 1
+    assert sent and secret.encode() not in b"".join(sent)
 
 
 def test_a_scripts_own_class_still_sees_the_scripts_variables():

@@ -77,6 +77,13 @@ class TrainingJob:
         tasks = [replace(task, pool=task.pool.in_memory()) for task in self.tasks]
         return replace(self, tasks=tasks)
 
+    def for_other_machines(self) -> Self:
+        environments = {}
+        for name, env in self.environments.items():
+            state = env.snapshot.process_state.for_other_machines()
+            environments[name] = replace(env, snapshot=replace(env.snapshot, process_state=state))
+        return replace(self.in_memory(), environments=environments)
+
     @property
     def records(self) -> list[TaskRecord]:
         return [task.record for task in self.tasks]

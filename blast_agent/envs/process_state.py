@@ -9,7 +9,7 @@ import uuid
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from enum import Enum
 from functools import cache
 from pathlib import Path, PurePath
@@ -26,6 +26,10 @@ _MAX_ITEMS = 1000  # a larger collection or array is data, and not a setting
 _MAX_DEPTH = 6
 _SCALARS = (type(None), int, float, str, PurePath, Enum, np.generic)
 _WORKERS_OWN_VARIABLES = ("_NUM_THREADS", "CUDA_VISIBLE_DEVICES")  # endings of their names
+
+# In a worker, the id of the state that each module was last set from. Setting it for each copy
+# of an environment would undo what the other copies keep there, such as the next free port.
+_last_restored: dict[str, str] = {}
 
 
 @cache
@@ -105,6 +109,7 @@ class ProcessState:
     variables: Mapping[str, str]
     registrations: tuple[bytes, ...]
     module_settings: Mapping[str, Mapping[tuple[str, str], bytes]]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
     @classmethod
     def now(cls) -> Self:
@@ -116,10 +121,14 @@ class ProcessState:
         places = str(Path.cwd()), tuple(sys.path)
         return cls(_THIS_PROCESS, *places, variables, _own_registrations(), _module_settings())
 
+    def for_other_machines(self) -> Self:
+        """They have their own paths, and environment variables often hold secrets."""
+        return replace(self, directory=os.curdir, import_paths=(), variables={})
+
     def restore(self) -> None:
         if self.process == _THIS_PROCESS:
             return
-        with suppress(OSError):  # on another machine
+        with suppress(FileNotFoundError):  # it has been deleted since
             os.chdir(self.directory)
         sys.path += [path for path in self.import_paths if path not in sys.path]
         os.environ.update(self.variables)
@@ -134,6 +143,9 @@ class ProcessState:
             return set()
         imported = self.module_settings.keys() & sys.modules.keys()
         for module_name in imported:
+            if _last_restored.get(module_name) == self.id:
+                continue
+            _last_restored[module_name] = self.id
             owners = _owners(sys.modules[module_name])
             for (owner_name, name), value in self.module_settings[module_name].items():
                 with suppress(Exception):  # its class may be in the user's script

@@ -137,11 +137,10 @@ def innermost(made: Any) -> Any:
 
 def as_plain_env(made: Any) -> Env:
     """Our own copy as a Gymnasium environment, in its own units, that records no video."""
-    core = vector_layers(made)[-1]
-    for env in [core, *vars(core).get("envs", [])]:
-        for wrapper in wrappers_of(env):
+    env, core = innermost(made), vector_layers(made)[-1]
+    for plain in [core, *vars(core).get("envs", [])]:
+        for wrapper in wrappers_of(plain):
             if isinstance(wrapper, RecordVideo):
                 wrapper.episode_trigger = wrapper.step_trigger = None
                 wrapper.recording, wrapper.recorded_frames = False, []
-    env = innermost(made)
     return env if isinstance(env, gymnasium.Env) else _FirstOfVecEnv(env)

@@ -193,10 +193,8 @@ class Jobs:
         basis, search = self.begin_search(settings, trials, in_all)
         jobs = self
         if cluster:
-            jobs, search = (
-                replace(self, workers=cluster),
-                replace(search, job=search.job.in_memory()),
-            )
+            jobs = replace(self, workers=cluster)
+            search = replace(search, job=search.job.for_other_machines())
         while search.winner is None:
             search = jobs.search_round(basis, search, deadline - time.monotonic())
         return search
