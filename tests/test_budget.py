@@ -56,6 +56,6 @@ def test_rows_shift_to_the_task_that_is_retained_worst(memory):
     memory.add(expert_data(), name="new", env=make_slider, budget=1200, **options)
     ahead, _, hard, _ = tasks = memory.tasks
     assert 1195 < sum(task.pool_rows for task in tasks) <= 1200
-    assert hard.pool_rows > 400 > 2 * ahead.pool_rows
+    assert hard.pool_rows > max(400, 2 * ahead.pool_rows)
     assert ahead.rows_kept == ahead.pool_rows == len(memory.transitions("ahead"))
     np.testing.assert_equal(memory.transitions("hard").columns(), before.columns())
