@@ -115,7 +115,7 @@ def outcome(data, seed, options, weights, screening):
     """Normalised returns on episodes that chose nothing, and the bytes of a compacted task."""
     job = _training_job(data, seed, tuple(options.items()))
     if screening:
-        job = replace(job, recipe=job.recipe.screening(len(data.tasks)))
+        job = replace(job, recipe=job.recipe.screening(len(data.tasks), job.spaces.motors))
     candidate = train(job, weights)
     episodes = SCREENING_EPISODES if screening else job.recipe.episodes
     returns = play_tasks(candidate.policy, job.environments, episodes, derive(seed, "report"))
