@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests already fill the cores with processes
 
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,8 @@ from blast_agent.runtime.worker import silence_gym_notice
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 silence_gym_notice()
+# A shell's background jobs ignore Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 registry.make_executor = InlineExecutor
 
 

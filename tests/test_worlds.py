@@ -56,9 +56,10 @@ def test_a_hoppers_gravity_shows_in_its_rows(gravity, differ):
 
 def test_two_worlds_under_one_name_stay_two_tasks_each_with_its_environment(tmp_path, caplog):
     model = exploring()
-    for gain in (1, -1, -1, 1):
+    for seed, gain in enumerate((1, -1, -1, 1)):
         steer(model, -2 * gain).set_env(make_slider({"gain": gain}))
-        options = LAZY | {"cloning_updates": 300, "eval_every": 200}
+        model.set_random_seed(seed)
+        options = LAZY | {"cloning_updates": 1000, "episodes": 20, "eval_every": 200}
         callback = BlastCallback(
             tmp_path, eval_env=lambda g=gain: make_slider({"gain": g}), **options
         )
@@ -71,7 +72,7 @@ def test_two_worlds_under_one_name_stay_two_tasks_each_with_its_environment(tmp_
     (problem,) = memory.problems
     assert "its new rows are 'task-1200'" in problem and problem in caplog.text
     returns = memory.retrain().returns
-    assert all(task.normalise(returns[task.name].mean) > 0.8 for task in memory.tasks)
+    assert min(task.normalise(returns[task.name].mean) for task in memory.tasks) > 0.8
 
 
 def test_a_world_that_is_changed_in_place_between_pieces_is_split_there(tmp_path):

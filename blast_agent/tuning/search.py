@@ -33,6 +33,7 @@ _JITTER = 1e-4  # added to the kernel's diagonal
 _CANDIDATES = 500  # from the prior, and as many again near the best points tried
 _BEST_POINTS = 5
 _NEARBY_DEVIATION = 0.15
+_SAME_POINT = 1e-9
 _SHORT_OPENING = 2  # the incumbent and uniform sampling
 
 
@@ -178,6 +179,9 @@ def propose(
         centres = rng.choice(surrogate.tried[by_loss[:_BEST_POINTS]], _CANDIDATES)
         nearby = rng.normal(centres, _NEARBY_DEVIATION).clip(0, 1)
         points = np.vstack([points, nearby])
+        # Clipping can land on a corner that has been tried, and its trial would only repeat.
+        for weights in [*(trial.weights for trial in history.current), *proposals]:
+            points = points[abs(points - to_point(weights, names)).max(1) > _SAME_POINT]
         chosen = points[surrogate.most_promising(points, missing)]
     else:
         chosen = points[:missing]
