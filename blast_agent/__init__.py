@@ -9,15 +9,25 @@ if TYPE_CHECKING:
     from blast_agent.envs.description import EnvDescription
     from blast_agent.errors import BlastError
     from blast_agent.memory import Memory
+    from blast_agent.sb3.fast_crossq import FastCrossQ
     from blast_agent.sb3.fast_sac import FastSAC
 
-__all__ = ["BlastCallback", "BlastError", "EnvDescription", "FastSAC", "Memory", "compare"]
+__all__ = [
+    "BlastCallback",
+    "BlastError",
+    "EnvDescription",
+    "FastCrossQ",
+    "FastSAC",
+    "Memory",
+    "compare",
+]
 
 # Imported on first use: most commands never need torch, which takes seconds to load.
 _HOMES = {
     "BlastCallback": "callbacks.blast",
     "BlastError": "errors",
     "EnvDescription": "envs.description",
+    "FastCrossQ": "sb3.fast_crossq",
     "FastSAC": "sb3.fast_sac",
     "Memory": "memory",
     "compare": "comparison.command",

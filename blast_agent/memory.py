@@ -310,7 +310,7 @@ class Memory:
             raise BlastError(f"minutes must be a number above 0, not {minutes}")
         deadline = time.monotonic() + 60 * (minutes or math.inf)
         resolved = self._settings({"trials": trials, **settings})
-        budget = math.inf if minutes and trials is None else resolved.trials
+        budget = math.inf if minutes and trials is None else resolved.trial_count
         if not budget:
             raise BlastError("trials: give at least 1")
         jobs, retrying = self._jobs(resolved), self._scheduler.retrying

@@ -13,13 +13,17 @@ Precision = Literal["auto", "bf16", "fp32"]
 # For a small body and for a large one. A fast gait is lost to small errors that a hop survives.
 _CLONING_UPDATES_PER_TASK = (2500, 5000)
 _FURTHER_CLONING_UPDATES = (0, 15_000)
+_SMALL_BODY = 3  # Hopper's motors
+_TASKS_OF_SMALL_ACTOR = 3
+_SMALL_ACTOR = (128, 128, 128)
+_LARGE_ACTOR = (256, 256, 256)
 _SCREENING_SHARE = 0.4  # of the updates
 _UNANCHORED_CANDIDATES = 5  # as many as CQL's first result and its restarts
 
 
 def for_body(motors: int, small: int, large: int) -> int:
     """`small` up to Hopper's three continuous actions, and `large` from HalfCheetah's six."""
-    share = min(max((motors - 3) / 3, 0), 1)
+    share = min(max((motors - _SMALL_BODY) / 3, 0), 1)
     return round(small + share * (large - small))
 
 
@@ -34,8 +38,8 @@ class Recipe(Schema):
     batch_size: int = 256
     action_samples: int = 2
     actor_learning_rate: float = 2e-5  # after cloning, larger steps only add noise
-    actor_hidden: tuple[int, ...] = (256, 256, 256)  # it has several local policies to hold
-    critic_hidden: tuple[int, ...] = (256, 256)
+    actor_hidden: tuple[int, ...] = ()  # empty leaves it to `sized_for`
+    critic_hidden: tuple[int, ...] = (64, 64)  # they only refine a cloned actor
     candidate_every: int | None = None  # updates between the policies that are tried
     restarts: int = 4
     episodes: int = 20
@@ -49,6 +53,13 @@ class Recipe(Schema):
             further = for_body(motors, *_FURTHER_CLONING_UPDATES)
             return for_body(motors, *_CLONING_UPDATES_PER_TASK) * tasks + further
         return self.cloning_updates
+
+    def sized_for(self, tasks: int, motors: int = 0) -> Self:
+        """With an actor that can hold the local policies of this many tasks."""
+        if self.actor_hidden:
+            return self
+        is_small = tasks <= _TASKS_OF_SMALL_ACTOR and motors <= _SMALL_BODY
+        return self.model_copy(update={"actor_hidden": _SMALL_ACTOR if is_small else _LARGE_ACTOR})
 
     def require_actions(self, discrete: bool) -> None:
         if discrete and self.algo in ("iql", "td3+bc"):
@@ -83,10 +94,13 @@ PAPER = Recipe(
     candidate_every=2_000,
     restarts=0,
     actor_hidden=(256, 256),
+    critic_hidden=(256, 256),
     episodes=100,
     pruner="gradient",
 )
-_UNANCHORED = Recipe(updates=5000, actor_learning_rate=1e-3)
+_UNANCHORED = Recipe(
+    updates=5000, actor_learning_rate=1e-3, actor_hidden=_LARGE_ACTOR, critic_hidden=(256, 256)
+)
 _TRANSFORMER = Recipe(updates=3000, actor_learning_rate=1e-3, batch_size=64, actor_hidden=(64, 64))
 
 

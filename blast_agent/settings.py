@@ -19,6 +19,7 @@ PRUNER_NAMES = ("tilted", "gradient", "top-k", "uniform")
 DEFAULT_PRUNE = 0.9
 LEAST_KEPT_ROWS = 2500  # unless `prune` or `keep` is given
 MAX_PROBES = 64
+DEFAULT_TRIALS = 24
 TRANSFORMER_WINDOW = 10
 # For each task of a small body and of a large one. Probes make up what its kept rows lack of this.
 _LABELLED_STATES = (32_000, 160_000)
@@ -144,8 +145,9 @@ class Settings(ConsolidationSettings):
     restarts: Annotated[int, Field(ge=0, le=100)] | None = Field(
         default=None, description="The most warm restarts for a policy that falls short (4)."
     )
-    trials: Count = Field(
-        default=24, description="Trials in a search for λ; 0 turns the search off."
+    trials: Count | None = Field(
+        default=None,
+        description="Trials in a search for λ (24, or fewer in the background); 0 turns it off.",
     )
     episodes: Annotated[int, Field(ge=2, le=10_000)] | None = Field(
         default=None, description="Episodes for each reported return, reference and promotion (20)."
@@ -207,6 +209,10 @@ class Settings(ConsolidationSettings):
     def training(self) -> Recipe:
         choices = {name: value for name, value in self if name in Recipe.model_fields}
         return recipe_for(self.recipe, given(choices))
+
+    @property
+    def trial_count(self) -> int:
+        return DEFAULT_TRIALS if self.trials is None else self.trials
 
     @property
     def for_fitted_agent(self) -> Recipe:

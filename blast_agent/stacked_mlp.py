@@ -15,6 +15,19 @@ def linears(network: nn.Module) -> list[nn.Linear]:
     return [module for module in network.modules() if isinstance(module, nn.Linear)]
 
 
+def flatten(parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """One vector of all values and one of their gradients, of which `parameters` become views."""
+    flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+    flat_grad = torch.zeros_like(flat)
+    start = 0
+    for parameter in parameters:
+        end = start + parameter.numel()
+        parameter.data = flat[start:end].view_as(parameter)
+        parameter.grad = flat_grad[start:end].view_as(parameter)
+        start = end
+    return flat, flat_grad
+
+
 def _bits(x: Tensor) -> Tensor:
     """View bf16 as integers of the same sign, so that ReLU need not convert it to fp32."""
     return x.view(torch.int16) if x.dtype == torch.bfloat16 else x
@@ -50,9 +63,7 @@ class StackedMlp:
         for modules in layers:
             parameters += [module.weight for module in modules]
             parameters += [module.bias for module in modules]
-        self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
-        self._flat_grad = torch.zeros_like(self.flat)
-        self._attach(parameters)
+        self.flat, self._flat_grad = flatten(parameters)
         self._views = [(parameter, parameter.data, parameter.grad) for parameter in parameters]
         self._layers = self._stack(layers)
         self._tape: list[tuple[Tensor, Tensor]] = []  # each layer's last input and cast weight
@@ -68,15 +79,6 @@ class StackedMlp:
     def single(cls, layers: Sequence[nn.Linear], dtype: torch.dtype) -> Self:
         """A stack of one network."""
         return cls([[layer] for layer in layers], 1, dtype)
-
-    def _attach(self, parameters: Sequence[Tensor]) -> None:
-        """Make each parameter and its gradient a view of the flat vectors."""
-        start = 0
-        for parameter in parameters:
-            end = start + parameter.numel()
-            parameter.data = self.flat[start:end].view_as(parameter)
-            parameter.grad = self._flat_grad[start:end].view_as(parameter)
-            start = end
 
     def _stack(self, layers: Sequence[Sequence[nn.Linear]]) -> list[_Layer]:
         stacked = []

@@ -8,6 +8,7 @@ Without --folder, sections that need learned tasks first run envs/hopper.toml in
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -24,15 +25,18 @@ import psutil
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))[:2]
-SEEDS = (1, 2, 3)
+SEEDS = range(11, 21)  # the learner was tuned on others
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def timed(arguments, cores=CORES[:1]):
+def timed(arguments, cores=CORES[:1], environment=None):
     """Runs Python; returns its output, its seconds, and the peak MB of it and its children."""
     command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start, peak = time.perf_counter(), 0
-        process = subprocess.Popen(command, stdout=out, stderr=err)
+        process = subprocess.Popen(
+            command, stdout=out, stderr=err, env=os.environ | (environment or {})
+        )
         with ThreadPoolExecutor(1) as waiter:
             ended = waiter.submit(lambda: (process.wait(), time.perf_counter()))
             while not ended.done():
@@ -100,28 +104,71 @@ def sac(folder):
         print(f"{name}: {rate:.0f} steps/s, {ratios}")
 
 
-def reach(folder):
-    """Runs go side by side, a core each. Stock SAC is stopped at 3 times our median."""
+def learning_runs(learner, world, seeds, seconds, *more):
+    """Runs go side by side, a core each. `more` is passed to bench_learning.py's `run`."""
     free = Queue()
     for core in CORES:
         free.put(core)
 
-    def one(learner, seed, limit):
+    def one(seed):
         core = free.get()
         try:
-            result = job("seconds_to_reach", learner, seed, limit, cores=[core])
+            arguments = json.dumps([learner, world, seed, seconds, *more])
+            output = timed([HERE / "bench_learning.py", arguments], [core], ONE_THREAD)[0]
         finally:
             free.put(core)
-        print(f"  {learner}, seed {seed}: {result}")
-        return result["seconds"] if result["reached"] else float("inf")
+        print(f"    {learner}, {world}, seed {seed}: {output.splitlines()[-1]}")
+        return json.loads(output.splitlines()[-1])
 
     with ThreadPoolExecutor(len(CORES)) as pool:
-        ours = median(pool.map(lambda seed: one("default", seed, 900), SEEDS))
-        theirs = list(pool.map(lambda seed: one("stock", seed, 3 * ours), SEEDS[:2]))
-    if min(theirs) < float("inf"):  # otherwise two of three settle the median
-        theirs.append(one("stock", SEEDS[2], 3 * ours))
-    ratio = median(theirs) / ours
-    print(f"median seconds to 2,000: {ours:.0f}; {'over 3' if ratio > 3 else round(ratio, 2)}x")
+        return list(pool.map(one, seeds))
+
+
+def median_seconds(learner, world, seeds, limit):
+    """Infinite if most runs miss the target within `limit`, which spares the others."""
+    majority = len(seeds) // 2 + 1
+    runs = learning_runs(learner, world, seeds[:majority], limit)
+    if any(run["seconds"] for run in runs):
+        runs += learning_runs(learner, world, seeds[majority:], limit)
+    return median(run["seconds"] or math.inf for run in runs)
+
+
+def race(world, seeds, peers):
+    """`peers` gives the multiple of our median at which each is stopped."""
+    ours = median_seconds("FastCrossQ", world, seeds, 300)
+    print(f"{world}: FastCrossQ {ours:.1f} s")
+    for peer, multiple in peers.items():
+        theirs = median_seconds(peer, world, seeds, multiple * ours)
+        if theirs == math.inf:
+            print(f"  {peer}: stopped at {multiple * ours:.0f} s, so over {multiple}x")
+        else:
+            print(f"  {peer}: {theirs:.1f} s, {theirs / ours:.1f}x")
+
+
+def reach(folder):
+    stopped_early = dict.fromkeys(("SBX SAC", "SBX CrossQ", "sb3-contrib CrossQ"), 3)
+    peers = {"RLtools SAC": 5, "SBX CrossQ at our sizes": 5, **stopped_early, "stock SAC": 11}
+    race("earth", SEEDS[:5], peers)
+
+
+def worlds(folder):
+    for world in ("moon", "walker", "cheetah"):
+        race(world, SEEDS[:3], {"FastSAC": 3})
+
+
+def traps(folder):
+    for world in ("earth", "moon"):
+        runs = learning_runs("FastCrossQ", world, SEEDS, 900, 100_000)
+        reached = sum(run["seconds"] is not None for run in runs)
+        print(f"{world}: {reached} of {len(runs)} seeds reach the target within 100,000 steps")
+
+
+def late(folder):
+    """FastSAC is in bf16, which changes its speed and not what it learns from a step."""
+    for world in ("earth", "moon"):
+        for learner, seeds in (("FastCrossQ", SEEDS[:3]), ("FastSAC in bf16", SEEDS[:1])):
+            runs = learning_runs(learner, world, seeds, 9000, 150_000, False)
+            print(f"{world}, {learner}: {[run['last'] for run in runs]} after 150,000 steps")
 
 
 def scoring(folder):
@@ -225,6 +272,9 @@ SECTIONS = {
         startup,
         scale,
         reach,
+        worlds,
+        traps,
+        late,
     )
 }
 

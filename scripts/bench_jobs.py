@@ -41,8 +41,6 @@ from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.records import Task
-from blast_agent.stream.definition import Learner
-from blast_agent.stream.learners import learner_for
 
 EARTH = EnvDescription(id="Hopper-v5")
 
@@ -122,26 +120,6 @@ def detection_seconds():
             return seconds(lambda: model.learn(50_000, callback)) / 50_000
 
     return timed("detect") - timed("announced")
-
-
-def seconds_to_reach(learner, seed, limit):
-    """Seconds of learning until 5 deterministic episodes, every 5,000 steps, average 2,000."""
-    if learner == "stock":
-        model = SAC("MlpPolicy", EARTH.make(), seed=seed)
-    else:
-        model = learner_for(EARTH.make, Learner(), Settings(), 1_000_000, seed)
-    spaces, spent, best = Spaces.of(model), 0.0, 0.0
-    while spent < limit and best < 2000:
-        spent += seconds(lambda: model.learn(5000, reset_num_timesteps=False))
-        agent = AgentSnapshot.of(model)(spaces, "cpu")
-        best = max(best, returns_of(agent, EARTH.make, 5, seed=10_000).mean)
-    reached = bool(best >= 2000)
-    return {
-        "reached": reached,
-        "seconds": round(spent),
-        "steps": model.num_timesteps,
-        "best": round(best),
-    }
 
 
 def consolidation(folder, count):

@@ -66,11 +66,11 @@ def tune(
     **flags: Any,
 ) -> None:
     """Search for a better λ; one that wins reselects the rows and gives a new policy."""
-    from blast_agent.settings import Settings
+    from blast_agent.settings import DEFAULT_TRIALS
 
     settings = parsed_settings(flags)
     if minutes is None:  # even if the run that made the folder turned tuning off
-        settings.setdefault("trials", Settings().trials)
+        settings.setdefault("trials", DEFAULT_TRIALS)
     # Ray prints a cluster's news on standard output, which is for results.
     with opened(folder, env_factory) as memory, redirect_stdout(sys.stderr):
         tuned = memory.tune(minutes=minutes, ray=ray, **settings)

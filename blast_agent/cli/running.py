@@ -21,6 +21,7 @@ def flags() -> list[Parameter]:
     return [
         *(flag(name, fields[name], "Stream") for name in _TOP_KEYS),
         *(flag(name, fields[name], "Stream", each_task) for name in _TASK_KEYS),
+        flag("learner", Learner.model_fields["algorithm"], "Stream"),
         flag("start", Learner.model_fields["start"], "Stream"),
         *setting_flags(without=["seed"]),
     ]
@@ -41,7 +42,7 @@ def run(
 
     top = {key: given.pop(key, None) for key in _TOP_KEYS}
     per_task = {key: given.pop(key, None) for key in _TASK_KEYS}
-    learner = {"start": given.pop("start", None)}
+    learner = {"algorithm": given.pop("learner", None), "start": given.pop("start", None)}
     memory_settings = given | {"heuristics": listed(given.get("heuristics"))}
     parsed = stream_from(stream, top, per_task, learner, memory_settings)
 

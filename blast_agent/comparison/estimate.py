@@ -8,7 +8,8 @@ from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.tuning import SCREENING_EPISODES, share_out
 from blast_agent.recipe import Recipe
 
-_ONLINE_UPDATE_SECONDS = 0.0033
+_CROSSQ_UPDATE_SECONDS = 0.0007
+_SAC_UPDATE_SECONDS = 0.0033
 _CLONING_UPDATE_SECONDS = 0.0015
 _EPISODE_SECONDS = 0.07
 _SCORING_SECONDS_PER_TASK = 4.0
@@ -38,7 +39,7 @@ def _training_seconds(recipe: Recipe, tasks: int, episodes: int) -> float:
 def _tuning_seconds(selection: Selection) -> float:
     recipe = selection.settings.training
     tasks = selection.source.task_count
-    _, screening_trials, final_trials = share_out(selection.settings.trials)
+    _, screening_trials, final_trials = share_out(selection.settings.trial_count)
     screening_seconds = _training_seconds(recipe.screening(tasks), tasks, SCREENING_EPISODES)
     final_seconds = _training_seconds(recipe, tasks, CHOOSING_EPISODES)
     return screening_trials * screening_seconds + final_trials * final_seconds
@@ -56,8 +57,10 @@ def _cell_seconds(cell: Cell) -> float:
 def _job_seconds(job: Job) -> float:
     if isinstance(job, Learning):
         learner = job.stream.learner
-        updates_per_step = learner.gradient_steps / learner.train_freq / learner.n_envs
-        return _ONLINE_UPDATE_SECONDS * updates_per_step * job.own_steps
+        updates_per_step = learner.gradient_steps / (learner.train_freq or 1) / learner.n_envs
+        is_crossq = learner.algorithm in (None, "fast-crossq")
+        update_seconds = _CROSSQ_UPDATE_SECONDS if is_crossq else _SAC_UPDATE_SECONDS
+        return update_seconds * updates_per_step * job.own_steps
     if isinstance(job, Scoring):
         return _SCORING_SECONDS_PER_TASK * job.source.task_count
     if isinstance(job, Selection):

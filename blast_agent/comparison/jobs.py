@@ -47,8 +47,9 @@ def learn(stream: Stream, folder: Path, first: Path | None) -> Cost:
         copy = shutil.copytree(first, folder.with_suffix(".partial"), dirs_exist_ok=True)
         (copy / "done.json").unlink()
         with RunFolder(copy).write() as catalog:
-            learner = stream.learner.model_dump(mode="json")
-            catalog.set("stream", catalog.get("stream") | {"learner": learner})
+            plan = catalog.get("stream")
+            plan["learner"] |= stream.learner.model_dump(include={"start", "ewc"})
+            catalog.set("stream", plan)
         copy.rename(folder)
     learner_name = "ewc" if stream.learner.ewc else stream.learner.start
     memory = run_stream(stream, folder, resume=True, label=f"seed {stream.seed}, {learner_name}: ")

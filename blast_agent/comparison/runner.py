@@ -147,7 +147,7 @@ class JobRunner:
         if len(names) == 1:
             weights = Weights(shares={names[0]: 1}, tilt=OPENING_PULL)
         settings = selection.settings.updated(seed=_TUNING_SEED)
-        if not settings.trials:
+        if not settings.trial_count:
             return Tuning(weights=weights, seconds=time.monotonic() - start)
 
         folder = RunFolder(self._cache.folder(selection.key))
@@ -166,7 +166,7 @@ class JobRunner:
         pruners = {selection.functions.pruner_name: selection.functions.pruner}
         with folder.read() as catalog:
             job = TrainingJob.read(catalog, settings, self._environments_of(tasks), pruners)
-            search = Search.begin(catalog, job, settings.trials, in_all=True)
+            search = Search.begin(catalog, job, settings.trial_count, in_all=True)
         while search.winner is None:
             done, search = len(search.trials), next_round(search, self._workers)
             commit(folder, partial(add_trials, trials=search.trials[done:]))

@@ -73,4 +73,4 @@ def compare(
 def report(job: TrainingJob, policy: MemoryPolicy, workers: Workers) -> dict[str, Returns]:
     """The returns that are shown for a policy."""
     seed = derive(job.seed, "report")
-    return play_tasks(policy, job.environments, job.recipe.episodes, seed, workers)
+    return play_tasks(policy, job.environments, job.episodes(job.recipe.episodes), seed, workers)

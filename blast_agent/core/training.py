@@ -1,5 +1,6 @@
 """Selecting rows and training a policy on them, as both retraining and a trial of λ do."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
 
 GOOD_ENOUGH_LOSS = 0.03
 _STAND_IN_ROWS = 4096
+_LEAST_KNOWN_TASKS = 3  # with fewer, starting from the last policy would save little
+_REHEARSAL = 1.0  # the training that all known tasks share, as a multiple of a new task's
+_TASKS_PLAYED_IN_FULL = 4  # after a boundary, more tasks share the episodes of this many
+_LEAST_EPISODE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,14 @@ class TaskRows(Revision):
 
 
 @dataclass(frozen=True)
+class Previous:
+    """The policy that a training starts from."""
+
+    policy: MemoryPolicy
+    known: frozenset[str]  # the tasks whose rows are still those that it learned from
+
+
+@dataclass(frozen=True)
 class TrainingJob:
     """All that a worker needs to know of a memory."""
 
@@ -53,6 +66,8 @@ class TrainingJob:
     environments: Environments
     recipe: Recipe
     seed: int
+    previous: Previous | None = None  # None trains from scratch
+    episode_share: float = 1  # of the usual episodes on each task
 
     @classmethod
     def read(
@@ -71,6 +86,26 @@ class TrainingJob:
             pruner = None if record.frozen else pruners.get(record.pruner)
             tasks.append(TaskRows(record, catalog.pool(record), catalog.kept(record), pruner))
         return cls(catalog.spaces, tasks, environments, settings.training, settings.seed)
+
+    def from_last_policy(self, catalog: Catalog, settings: Settings) -> Self:
+        """The same job, starting from the promoted policy if that fits and saves time."""
+        last, names = catalog.promoted, tuple(task.name for task in self.records)
+        if last is None or self.spaces.has_images:
+            return self
+        fits = last.recipe == self.recipe and last.tasks == names[: len(last.tasks)]
+        if not (fits and self.recipe.anchor and last.spaces is None):
+            return self
+        known = [task.name for task in self.records if last.covers.get(task.name) == task.revision]
+        if len(known) < _LEAST_KNOWN_TASKS:
+            return self
+        job = replace(self, previous=Previous(catalog.load_policy(last), frozenset(known)))
+        if settings.episodes:
+            return job
+        share = min(max(_TASKS_PLAYED_IN_FULL / len(names), _LEAST_EPISODE_SHARE), 1)
+        return replace(job, episode_share=share)
+
+    def episodes(self, usual: int) -> int:
+        return math.ceil(usual * self.episode_share)
 
     def in_memory(self) -> Self:
         """A copy that reads no file, for workers that cannot count on the run folder."""
@@ -127,28 +162,32 @@ def _require_windows(job: TrainingJob) -> None:
 
 
 def _choosing_returns(job: TrainingJob, policy: MemoryPolicy) -> dict[str, Returns]:
-    return play_tasks(policy, job.environments, CHOOSING_EPISODES, derive(job.seed, "checkpoint"))
+    episodes = job.episodes(CHOOSING_EPISODES)
+    return play_tasks(policy, job.environments, episodes, derive(job.seed, "checkpoint"))
 
 
 def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, "TrainingTask"]:
     from blast_agent.offline.batches import TrainingTask
 
-    tasks = {}
+    tasks, known = {}, job.previous.known if job.previous else frozenset()
     for task in job.tasks:
         record = task.record
         rows = task.pool[kept[record.name]].in_memory()
         unlearned = record.learned is False
-        tasks[record.name] = TrainingTask(rows, record.probe_spread, unlearned=unlearned)
+        effort = min(_REHEARSAL / len(known), 1) if record.name in known else 1
+        tasks[record.name] = TrainingTask(
+            rows, record.probe_spread, unlearned=unlearned, effort=effort
+        )
     return tasks
 
 
 def train(job: TrainingJob, weights: Weights | None) -> Candidate:
-    """Train from scratch, on the rows that `weights` select or else on those already kept.
+    """Train on the rows that `weights` select or else on those already kept.
 
     Policies of equal training loss can settle into different gaits, so one that falls short gets
     brief warm restarts, and the best is kept.
     """
-    from blast_agent.offline.training import ActorTraining, TransformerTraining
+    from blast_agent.offline.training import ActorTraining, Training, TransformerTraining
 
     if job.recipe.algo == "dt":
         _require_windows(job)
@@ -160,8 +199,13 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
 
     with global_seed(derive(job.seed, "train")):
         kept = {task.record.name: task.selected(weights) for task in job.tasks}
-        kind = TransformerTraining if job.recipe.algo == "dt" else ActorTraining
-        training = kind(_training_tasks(job, kept), job.spaces, job.recipe)
+        tasks = _training_tasks(job, kept)
+        training: Training
+        if job.recipe.algo == "dt":
+            training = TransformerTraining(tasks, job.spaces, job.recipe)
+        else:
+            previous = job.previous.policy if job.previous else None
+            training = ActorTraining(tasks, job.spaces, job.recipe, previous)
         policies = list(training.candidates(report_progress))
         if not job.measurable or (len(policies) == 1 and not job.recipe.restarts):
             return Candidate(policies[-1], kept)
@@ -188,5 +232,7 @@ def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
         return candidate
     with global_seed(derive(job.seed, "told")):
         tasks = _training_tasks(job, candidate.kept)
-        (told,) = ActorTraining(tasks, job.spaces, job.recipe.told_task).candidates(report_progress)
+        previous = job.previous.policy.for_task(job.records[0].name) if job.previous else None
+        training = ActorTraining(tasks, job.spaces, job.recipe.told_task, previous)
+        (told,) = training.candidates(report_progress)
     return replace(candidate, policy=candidate.policy.with_actor_for_tasks(told))

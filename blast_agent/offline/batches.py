@@ -33,12 +33,15 @@ class TrainingTask:
     :param spread: How far its probes move each feature.
     :param cloned: A (N,) mask of the rows whose local actions are cloned, or None for all rows.
     :param unlearned: Whether its local policy is no better than random play.
+    :param effort: The share of the usual training that it needs: less than 1 if the policy that
+        training starts from already knows it.
     """
 
     rows: Transitions
     spread: Sequence[float] = ()
     cloned: Array | None = None
     unlearned: bool = False
+    effort: float = 1
 
     @property
     def cloned_index(self) -> Array | slice:
@@ -146,7 +149,7 @@ class TrainingRows:
         transitions = []
         for task, one_hot in zip(tasks, one_hots, strict=True):
             transitions.append(_transition_columns(task.rows, spaces, context, one_hot))
-        weights = [_UNLEARNED_WEIGHT if task.unlearned else 1.0 for task in tasks]
+        weights = [task.effort * (_UNLEARNED_WEIGHT if task.unlearned else 1.0) for task in tasks]
         self._transitions = Table(transitions, device, weights)
         self._labels = Table([_label_columns(task, spaces) for task in tasks], device, weights)
         self._row_of_label = torch.as_tensor(_row_of_each_label(tasks), device=device)

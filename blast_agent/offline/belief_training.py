@@ -1,6 +1,6 @@
 """Training of the classifier and the predictor behind a memory policy's belief."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
 from blast_agent.offline.batches import Table
+from blast_agent.offline.continuing import take_over
 from blast_agent.offline.networks import annealed_updates, mlp_arrays
 from blast_agent.policy.belief import (
     BELIEF_FLOOR,
@@ -40,19 +41,23 @@ def fit_belief(
     updates: int,
     dtype: torch.dtype,
     device: torch.device,
+    previous: Mapping[str, Array] | None = None,
 ) -> dict[str, Array]:
-    """Train each network for `updates` updates, and return the arrays that the belief reads."""
+    """Train each network for `updates` updates, and return the arrays that the belief reads.
+
+    The networks start from the `previous` arrays, if given, which know the first of the tasks.
+    """
     if len(tasks) == 1:
         updates = 0  # there is nothing to tell apart
     examples = []
     for rows, one_hot in zip(tasks, np.eye(len(tasks)), strict=True):
         examples.append(_classifier_examples(rows, spaces, one_hot))
 
-    arrays = _fit_classifier(examples, spaces.feature_size, updates, dtype, device)
+    arrays = _fit_classifier(examples, spaces.feature_size, updates, dtype, device, previous)
     every_task_has_steps = all(_has_step(task).any() for task in examples)
     if updates > 0 and every_task_has_steps:
         steps = [_predictor_examples(task, spaces.feature_size) for task in examples]
-        arrays |= _fit_predictor(steps, spaces.feature_size, updates, device)
+        arrays |= _fit_predictor(steps, spaces.feature_size, updates, device, previous)
     longest_episode = max(rows.steps.max() for rows in tasks)
     arrays[BELIEF_FLOOR] = belief_floor(longest_episode)
     return arrays
@@ -97,11 +102,14 @@ def _fit_classifier(
     updates: int,
     dtype: torch.dtype,
     device: torch.device,
+    previous: Mapping[str, Array] | None,
 ) -> dict[str, Array]:
     table = Table(tasks, device)
     mean, scale = table.input_statistics(flag_count=1)
     table.standardise(mean, scale, history_size=len(mean) - feature_size)
     layers = _new_layers(len(mean), len(tasks), device)
+    if previous:
+        take_over(layers, mean, scale, previous, CLASSIFIER)
     network = StackedMlp.single(layers, dtype)
     optimizer = torch.optim.Adam(nn.ModuleList(layers).parameters(), fused=True)
 
@@ -114,8 +122,24 @@ def _fit_classifier(
     return mlp_arrays(mean, scale, layers, CLASSIFIER)
 
 
+def _unfolded(arrays: Mapping[str, Array], residual_scale: float) -> dict[str, Array]:
+    """A stored predictor, with its means split again into a shared one and residuals."""
+    unfolded, feature_size = dict(arrays), len(arrays[CHANGE_UNIT])
+    for kind in ("weight", "bias"):
+        name = f"{PREDICTOR}{kind}{len(BELIEF_HIDDEN)}"
+        log_scale, *means = np.split(arrays[name], arrays[name].shape[-1] // feature_size, axis=-1)
+        shared_mean = np.mean(means, axis=0)
+        residuals = [(task_mean - shared_mean) / residual_scale for task_mean in means]
+        unfolded[name] = np.concatenate([log_scale, shared_mean, *residuals], axis=-1)
+    return unfolded
+
+
 def _fit_predictor(
-    tasks: Sequence[Columns], feature_size: int, updates: int, device: torch.device
+    tasks: Sequence[Columns],
+    feature_size: int,
+    updates: int,
+    device: torch.device,
+    previous: Mapping[str, Array] | None,
 ) -> dict[str, Array]:
     """Fit one network to the dynamics of all tasks, by maximum likelihood.
 
@@ -135,6 +159,9 @@ def _fit_predictor(
     offsets = nn.Parameter(torch.zeros(len(tasks), feature_size, device=device))
     optimizer = torch.optim.Adam([*nn.ModuleList(layers).parameters(), offsets], fused=True)
     residual_scale = min(_RESIDUAL_UPDATES / updates, 1)
+    if previous and CHANGE_UNIT in previous:
+        change_unit = torch.tensor(previous[CHANGE_UNIT], device=device)
+        take_over(layers, mean, scale, _unfolded(previous, residual_scale), PREDICTOR)
 
     def log_scale_and_means(outputs: Tensor, offsets: Tensor | float) -> tuple[Tensor, Tensor]:
         """(..., feature_size) and (..., tasks, feature_size)."""

@@ -1,4 +1,4 @@
-"""Training a memory policy from scratch on the kept rows. Runs only in workers."""
+"""Training a memory policy on the kept rows. Runs only in workers."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from blast_agent.data.transitions import Array, Observations, Transitions
 from blast_agent.errors import DivergedError
 from blast_agent.offline.batches import TrainingRows, TrainingTask
 from blast_agent.offline.belief_training import fit_belief
+from blast_agent.offline.continuing import take_over
 from blast_agent.offline.cql import AnchoredCQL
 from blast_agent.offline.learners import create_learner
 from blast_agent.offline.networks import annealed_updates, mlp_arrays
@@ -45,10 +46,11 @@ class Training(ABC):
     def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
         self._device = available_device(recipe.device)
         self._spaces = spaces
-        self._recipe = recipe
+        self._recipe = recipe.sized_for(len(tasks), spaces.motors)
         self._task_names = tuple(tasks)
         self._tasks = list(tasks.values())
-        self._cloning_updates = recipe.cloning_for(len(tasks), spaces.motors)
+        effort = sum(task.effort for task in self._tasks) / len(tasks)
+        self._cloning_updates = round(effort * recipe.cloning_for(len(tasks), spaces.motors))
         main_updates = self._cloning_updates or recipe.updates
         self._pretraining_updates = math.ceil(_PRETRAINING_SHARE * main_updates)
 
@@ -98,10 +100,20 @@ class TransformerTraining(Training):
 
 
 class ActorTraining(Training):
-    """Trains an MLP actor: by cloning if the recipe has an anchor, then by offline RL."""
+    """Trains an MLP actor: by cloning if the recipe has an anchor, then by offline RL.
 
-    def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
+    It starts from the `previous` policy, if given, whose tasks must be the first of `tasks`.
+    """
+
+    def __init__(
+        self,
+        tasks: Mapping[str, TrainingTask],
+        spaces: Spaces,
+        recipe: Recipe,
+        previous: MemoryPolicy | None = None,
+    ):
         super().__init__(tasks, spaces, recipe)
+        recipe = self._recipe
         self._dtype = hidden_dtype(recipe.precision, self._device)
         self._rows = TrainingRows(self._tasks, spaces.seen, recipe.context, self._device)
         self._learner = create_learner(self._rows.input_size, spaces.seen, recipe, self._device)
@@ -113,6 +125,8 @@ class ActorTraining(Training):
             self._actor_optimizer = self._learner.policy_optim
         # The hidden layers and the mean. A Gaussian's log deviation comes later, and is left out.
         self._actor_layers = linears(actor)[: len(recipe.actor_hidden) + 1]
+        if previous:
+            take_over(self._actor_layers, self._rows.mean, self._rows.scale, previous.arrays)
 
         if recipe.context == "belief":
             self._frozen_arrays |= fit_belief(
@@ -121,6 +135,7 @@ class ActorTraining(Training):
                 self._pretraining_updates,
                 self._dtype,
                 self._device,
+                previous.arrays if previous else None,
             )
             unlearned = np.array([task.unlearned for task in self._tasks], np.float32)
             if unlearned.any():

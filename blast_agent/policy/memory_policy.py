@@ -212,7 +212,11 @@ def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
     """An upper bound on the size of a stored policy."""
     history_inputs = 2 * spaces.feature_size + spaces.action_size + 1
     widest_inputs = max(history_inputs, spaces.feature_size + tasks)
-    actor = [widest_inputs, *recipe.actor_hidden, spaces.action_size]
+    actor = [
+        widest_inputs,
+        *recipe.sized_for(tasks, spaces.motors).actor_hidden,
+        spaces.action_size,
+    ]
     classifier = [history_inputs, *BELIEF_HIDDEN, tasks]
     predictor = [history_inputs, *BELIEF_HIDDEN, (tasks + 1) * spaces.feature_size]
 
@@ -220,7 +224,8 @@ def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
     vision = [(inputs, outputs) for _, inputs, outputs in vision_layers(spaces)]
     layers += vision
     if recipe.context in ("history", "none") and tasks > 1:
-        told = [widest_inputs, *recipe.told_task.actor_hidden, spaces.action_size]
+        told_hidden = recipe.told_task.sized_for(tasks, spaces.motors).actor_hidden
+        told = [widest_inputs, *told_hidden, spaces.action_size]
         layers += [*pairwise(told), *vision]
     total = 0
     for inputs, outputs in layers:

@@ -30,10 +30,11 @@ def default_workers() -> int:
 
 class Executor(ABC):
     in_background: bool  # whether jobs go on while their caller does something else
+    background_seconds = 0.0  # of the workers' processor time, spent on background jobs
 
     @abstractmethod
     def workers(self, count: int, cancelled: threading.Event | None = None) -> Workers:
-        """Workers for one job. Setting `cancelled` makes them raise `CancelledError`."""
+        """Workers for one job. A background job has `cancelled`: setting it ends the job."""
 
     def give_way(self) -> None:  # noqa: B027 - optional
         """A learner is about to train: get a worker ready, at a lower priority than it has."""
@@ -77,7 +78,7 @@ class ProcessExecutor(Executor):
         self.stopped = False
 
     def workers(self, count: int, cancelled: threading.Event | None = None) -> Workers:
-        return _ProcessWorkers(self, count, cancelled or threading.Event())
+        return _ProcessWorkers(self, count, cancelled)
 
     def borrow(self) -> Worker:
         with self._mutex:
@@ -89,10 +90,13 @@ class ProcessExecutor(Executor):
             self._in_use.add(worker)
         return worker
 
-    def give_back(self, worker: Worker) -> None:
+    def give_back(self, worker: Worker, background: bool = True) -> None:
+        seconds = worker.new_cpu_seconds()
         if worker.busy:
             worker.kill()
         with self._mutex:
+            if background:
+                self.background_seconds += seconds
             self._in_use.discard(worker)
             if not worker.busy:
                 self._idle.append(worker)
@@ -116,10 +120,11 @@ class ProcessExecutor(Executor):
 
 
 class _ProcessWorkers(Workers):
-    def __init__(self, executor: ProcessExecutor, count: int, cancelled: threading.Event):
+    def __init__(self, executor: ProcessExecutor, count: int, cancelled: threading.Event | None):
         self._executor = executor
         self.count = count
-        self._cancelled = cancelled
+        self._background = cancelled is not None
+        self._cancelled = cancelled or threading.Event()
 
     def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """If one call fails, or the caller is interrupted, the others are killed."""
@@ -135,13 +140,13 @@ class _ProcessWorkers(Workers):
                 self._listen(list(running))
                 for worker in [worker for worker in running if not worker.busy]:
                     results[running.pop(worker)], worker.result = worker.result, None
-                    self._executor.give_back(worker)
+                    self._executor.give_back(worker, self._background)
         except Exception:
             if not self._is_cancelled():  # otherwise it is only that the workers were killed
                 raise
         finally:
             for worker in running:
-                self._executor.give_back(worker)
+                self._executor.give_back(worker, self._background)
         if self._is_cancelled():
             raise CancelledError
         return results

@@ -1,15 +1,17 @@
 """The retraining and search that a boundary asks for, as a series of short jobs."""
 
-import math
 import time
 from dataclasses import dataclass, replace
 
 from blast_agent.core.commit import Basis
-from blast_agent.core.tuning import Search, nothing_to_gain
+from blast_agent.core.tuning import Search, nothing_to_gain, obstacle
 from blast_agent.runtime.agenda import Job
 from blast_agent.runtime.executors import default_workers
 from blast_agent.runtime.jobs import Jobs
 from blast_agent.settings import Settings
+
+_BACKGROUND_SHARE = 0.5  # of the processor time of the learner's process
+_NO_TIME = "background work has had half as much processor time as the learner"
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Improvement:
     handle: object  # the `Memory` whose `close` cancels it
     next_job: Job = Job.RETRAIN
     search: tuple[Basis, Search] | None = None  # between its rounds
+    round_seconds: float = 0.0  # of processor time, expected of the search's next round
 
     @property
     def workers(self) -> int:
@@ -25,21 +28,34 @@ class Improvement:
         spare = 1 if self.next_job is Job.SEARCH else 0
         return self.settings.workers or max(default_workers() - spare, 1)
 
-    def advance(self, jobs: Jobs, deadline: float = math.inf) -> "Improvement | None":
+    def is_affordable(self, learner_seconds: float, background_seconds: float) -> bool:
+        """Whether the next job may run. Only a search without a set number of trials may not."""
+        if self.next_job is Job.RETRAIN or self.settings.trials is not None:
+            return True
+        return background_seconds + self.round_seconds < _BACKGROUND_SHARE * learner_seconds
+
+    def advance(self, jobs: Jobs, deadline: float, affordable: bool) -> "Improvement | None":
         """Run the next job, and return what is then left to do."""
-        settings = self.settings
+        settings, start = self.settings, time.monotonic()
         if self.next_job is Job.RETRAIN:
             jobs.retrain_if_stale(settings)
-            return replace(self, next_job=Job.SEARCH) if settings.trials else None
+            if not settings.trial_count:
+                return None
+            # A trial is a shortened retraining.
+            return replace(self, next_job=Job.SEARCH, round_seconds=time.monotonic() - start)
         if self.search and jobs.still_applies(*self.search, settings):
             basis, search = self.search
         else:
-            basis, search = jobs.begin_search(settings, settings.trials, in_all=True)
-        if reason := nothing_to_gain(search):
+            basis, search = jobs.begin_search(settings, settings.trial_count, in_all=True)
+        reason = nothing_to_gain(search)
+        if not (reason or affordable or obstacle(search.job)):
+            reason = _NO_TIME
+        if reason:
             jobs.note_early_stop(basis, reason)
             return None
         search = jobs.search_round(basis, search, deadline - time.monotonic())
         if search.winner is None:
-            return replace(self, search=(basis, search))
+            seconds = (time.monotonic() - start) * self.workers
+            return replace(self, search=(basis, search), round_seconds=seconds)
         jobs.adopt(settings, search)
         return None

@@ -112,11 +112,14 @@ class Jobs:
         weights: Weights | None = None,
         pruner: str | None = None,
         force: bool = False,
+        from_scratch: bool = True,
     ) -> Retrained:
         """New `weights` or a new `pruner` select the rows again, if the policy is promoted."""
         self.measure_baselines(settings)
         with self.writer.folder.read() as catalog:
             basis, job = Basis.of(catalog), self._training_job(catalog, settings, pruner)
+            if not from_scratch:
+                job = job.from_last_policy(catalog, settings)
             previous, current = catalog.promoted, catalog.current
             incumbent = catalog.load_policy(current) if current and not force else None
         if pruner and not weights:
@@ -140,7 +143,7 @@ class Jobs:
         with self.writer.folder.read() as catalog:
             stale = bool(catalog.tasks) and catalog.current is None
         if stale:
-            self.retrain(settings)
+            self.retrain(settings, from_scratch=False)
 
     def train_without_committing(self, settings: Settings) -> MemoryPolicy:
         """For a process that may only read, and whose files the writer may delete meanwhile."""

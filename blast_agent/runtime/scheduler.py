@@ -101,6 +101,7 @@ class Scheduler:
         self._paused_until = 0.0
         self._interrupted = False
         self._threads = 0
+        self._first_cpu_seconds = time.process_time()
 
     # Failures
 
@@ -253,6 +254,8 @@ class Scheduler:
             self._curves.points.clear()
             return state
         improving = self._improvement and self._last_piece not in self._curves.open_tasks
+        if self._recordings and not self._can_afford_improvement():
+            improving = False  # until the learner has run for longer
         return replace(
             state,
             unwritten_failures=bool(self.log.unwritten),
@@ -260,6 +263,12 @@ class Scheduler:
             improvement=self._improvement.next_job if self._improvement and improving else None,
             curve_waiting=bool(self._curves.points),
         )
+
+    def _can_afford_improvement(self) -> bool:
+        if self._improvement is None or not self._executor.in_background:
+            return True
+        learner_seconds = time.process_time() - self._first_cpu_seconds
+        return self._improvement.is_affordable(learner_seconds, self._executor.background_seconds)
 
     @property
     def _resumes_at(self) -> float:
@@ -293,7 +302,7 @@ class Scheduler:
             return partial(self._work_on_entry, job, state.inbox, self.jobs(1, cancelled))
         assert self._improvement is not None
         jobs = self.jobs(self._improvement.workers, cancelled)
-        return partial(self._improve, self._improvement, jobs)
+        return partial(self._improve, self._improvement, jobs, self._can_afford_improvement())
 
     def run_next_job(self) -> bool:
         """Run one job in the calling thread. False if there is none to run."""
@@ -422,11 +431,12 @@ class Scheduler:
         with self._changed:
             self._curves.finish(point, score, playable)
 
-    def _improve(self, improvement: Improvement, jobs: Jobs) -> None:
+    def _improve(self, improvement: Improvement, jobs: Jobs, affordable: bool) -> None:
         left = None
         what = "retraining" if improvement.next_job is Job.RETRAIN else "the search for λ"
         with self._reporting(None, f"{what} failed"):
-            left = self.retrying(partial(improvement.advance, jobs, self._improvement_deadline))
+            deadline = self._improvement_deadline
+            left = self.retrying(partial(improvement.advance, jobs, deadline, affordable))
         with self._changed:
             if self._improvement is improvement:  # or a later boundary has replaced it
                 self._improvement = left

@@ -11,11 +11,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+import psutil
 from loky.backend.process import LokyProcess
 from loky.backend.utils import kill_process_tree
 
@@ -114,10 +116,19 @@ class Worker:
         self._task: str | None = None  # whose environment it is using
         self._seconds_left = 0.0  # until that environment counts as hanging
         self._stages: set[str] = set()
+        self._cpu_seconds = 0.0
 
     @property
     def alive(self) -> bool:
         return bool(self._process.is_alive())
+
+    def new_cpu_seconds(self) -> float:
+        """The processor time that it has used since this was last asked."""
+        before = self._cpu_seconds
+        with suppress(psutil.NoSuchProcess):
+            times = psutil.Process(self._process.pid).cpu_times()
+            self._cpu_seconds = times.user + times.system
+        return self._cpu_seconds - before
 
     def start(self, call: Callable[[], Any]) -> None:
         job = cloudpickle.dumps(call)

@@ -1,6 +1,5 @@
 """Stable-Baselines3's SAC with the same update, computed with less work."""
 
-import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,15 +8,14 @@ import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
-from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, MultiInputPolicy, SACPolicy
+from stable_baselines3.sac.policies import MultiInputPolicy, SACPolicy
 from torch import Tensor, nn
 
 from blast_agent.precision import hidden_dtype
 from blast_agent.recipe import Precision
+from blast_agent.sb3.squashed_gaussian import ActionSample, output_gradients, sample_actions
 from blast_agent.stacked_mlp import StackedMlp, linears
 
-_SQUASH_EPSILON = 1e-6  # SB3's guard inside the tanh correction
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _METRIC_NAMES = ("ent_coef", "actor_loss", "critic_loss", "ent_coef_loss")
 
 
@@ -25,22 +23,6 @@ class _Networks(NamedTuple):
     actor: StackedMlp
     critics: StackedMlp
     targets: StackedMlp
-
-
-class _ActorSample(NamedTuple):
-    """Actions for a batch's N states and then its N next states, with what their gradient needs.
-
-    Every field is (2N, action size), except `entropy`, which is (2N, 1).
-    """
-
-    actions: Tensor  # tanh(mean + scaled_noise)
-    entropy: Tensor  # −log π(action)
-    mean: Tensor
-    scaled_noise: Tensor
-    log_std: Tensor
-    unclamped_log_std: Tensor
-    tanh_slope: Tensor  # 1 − action²
-    guarded_slope: Tensor  # the same + epsilon
 
 
 class FastSAC(SAC):
@@ -154,41 +136,20 @@ class FastSAC(SAC):
         next_states = self._features(batch.next_observations)
         batch_size = len(states)
         # One actor pass serves both: the actor changes only at the end of the update.
-        sample = self._sample_actor(networks.actor, torch.cat([states, next_states]), batch)
+        outputs = networks.actor.forward(torch.cat([states, next_states]))[0]
+        # Two draws, so that a seed gives the same noise as in stock SB3.
+        noise = torch.cat([torch.randn_like(batch.actions), torch.randn_like(batch.actions)])
+        sample = sample_actions(outputs, noise, torch)
 
         ent_coef, ent_coef_loss = self._update_ent_coef(sample.entropy[:batch_size])
         targets = self._target_values(networks.targets, batch, next_states, sample, ent_coef)
         critic_loss = self._update_critics(networks.critics, states, batch.actions, targets)
-        actor_loss = self._update_actor(networks, states, sample, ent_coef)
+        actor_loss = self._update_actor(networks, states, sample.first(batch_size), ent_coef)
 
         metrics = [ent_coef, actor_loss, critic_loss]
         if ent_coef_loss is not None:
             metrics.append(ent_coef_loss)
         return torch.stack(metrics)
-
-    def _sample_actor(
-        self, actor: StackedMlp, both_states: Tensor, batch: ReplayBufferSamples
-    ) -> _ActorSample:
-        mean, unclamped_log_std = actor.forward(both_states)[0].chunk(2, dim=1)
-        log_std = unclamped_log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
-        # Two draws, so that a seed gives the same noise as in stock SB3.
-        noise = torch.cat([torch.randn_like(batch.actions), torch.randn_like(batch.actions)])
-        scaled_noise = log_std.exp().mul_(noise)
-        actions = (mean + scaled_noise).tanh_()
-        tanh_slope = 1 - actions.square()
-        guarded_slope = tanh_slope + _SQUASH_EPSILON
-        # −log π = Σ log(slope) + log_std + noise² / 2 + log √(2π)
-        terms = guarded_slope.log().add_(log_std).addcmul_(noise, noise, value=0.5)
-        return _ActorSample(
-            actions=actions,
-            entropy=terms.add_(_LOG_SQRT_2PI).sum(1, keepdim=True),
-            mean=mean,
-            scaled_noise=scaled_noise,
-            log_std=log_std,
-            unclamped_log_std=unclamped_log_std,
-            tanh_slope=tanh_slope,
-            guarded_slope=guarded_slope,
-        )
 
     def _update_ent_coef(self, entropy: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns the coefficient from before this step, and its loss unless it is fixed."""
@@ -205,7 +166,7 @@ class FastSAC(SAC):
         target_critics: StackedMlp,
         batch: ReplayBufferSamples,
         next_states: Tensor,
-        sample: _ActorSample,
+        sample: ActionSample,
         ent_coef: Tensor,
     ) -> Tensor:
         """(N, 1) values of reward + discount × (1 − done) × (min Q + ent_coef × entropy)."""
@@ -229,28 +190,20 @@ class FastSAC(SAC):
         return loss
 
     def _update_actor(
-        self, networks: _Networks, states: Tensor, sample: _ActorSample, ent_coef: Tensor
+        self, networks: _Networks, states: Tensor, sample: ActionSample, ent_coef: Tensor
     ) -> Tensor:
         """Step on −mean(min Q + ent_coef × entropy), and return that loss."""
         batch_size = len(states)
-        actions = sample.actions[:batch_size]
-        values = networks.critics.forward(torch.cat([states, actions], 1))
+        values = networks.critics.forward(torch.cat([states, sample.actions], 1))
         min_values, min_critic = values.min(0, keepdim=True)
         value_grad = torch.zeros_like(values).scatter_(0, min_critic, -1 / batch_size)
         action_grad = networks.critics.input_gradient(value_grad, first_column=states.shape[1])
 
-        # The entropy depends on the action through log(slope), and on log_std directly.
-        entropy_weight = ent_coef / batch_size
-        action_grad.addcdiv_(actions * (2 * entropy_weight), sample.guarded_slope[:batch_size])
-        mean_grad = action_grad.mul_(sample.tanh_slope[:batch_size])
-        log_std_grad = (mean_grad * sample.scaled_noise[:batch_size]).sub_(entropy_weight)
-        not_clamped = sample.log_std == sample.unclamped_log_std
-        log_std_grad.mul_(not_clamped[:batch_size])
-
-        self._adjust_mean_gradient(states, sample.mean[:batch_size], mean_grad)
+        mean_grad, log_std_grad = output_gradients(sample, action_grad, ent_coef)
+        self._adjust_mean_gradient(states, sample.mean, mean_grad)
         networks.actor.backward(torch.cat([mean_grad, log_std_grad], 1)[None])
         self.actor.optimizer.step()
-        return -min_values.addcmul_(sample.entropy[:batch_size], ent_coef).mean()
+        return -min_values.addcmul_(sample.entropy, ent_coef).mean()
 
     def _adjust_mean_gradient(self, states: Tensor, mean: Tensor, mean_grad: Tensor) -> None:
         """A hook for subclasses to change `mean_grad` in place. `mean` is from before the tanh."""

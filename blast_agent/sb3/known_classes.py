@@ -8,6 +8,7 @@ _MODULES = {
     *(f"stable_baselines3.{name}.policies" for name in ("common", "sac", "td3", "dqn")),
     *(f"sb3_contrib.{name}.policies" for name in ("tqc", "qrdqn", "crossq", "ars")),
     "stable_baselines3.common.torch_layers",
+    "blast_agent.sb3.crossq_policy",
     "torch.nn.modules.activation",
 }
 _IDENTITY = ("torch.nn.modules.linear", "Identity")  # the one activation that lives elsewhere

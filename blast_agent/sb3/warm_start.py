@@ -15,6 +15,7 @@ from blast_agent.data.normalisation import Normalisation
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions, rows_of
 from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.sb3.crossq_policy import FastCrossQPolicy
 
 _BATCH_SIZE = 256
 _LEARNING_RATE = 2e-3
@@ -43,6 +44,9 @@ def distil(
             observations = normalisation(observations, policy.spaces.frame_stack)
     inputs, _ = network.obs_to_tensor(observations)
 
+    if isinstance(network, FastCrossQPolicy):
+        network.standardise_as(inputs)
+
     network.set_training_mode(False)
     optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
@@ -52,7 +56,7 @@ def distil(
         if discrete:
             loss = cross_entropy(_action_logits(network, batch), labels[indices])
         else:
-            predicted = network._predict(batch, deterministic=True)
+            predicted = _deterministic_actions(network, batch)
             loss = mse_loss(predicted, labels[indices].view_as(predicted))
         optimizer.zero_grad()
         torch.autograd.backward(loss)
@@ -68,6 +72,12 @@ def _update_statistics(normaliser: VecNormalize, observations: Any) -> None:
             running.update(split_frames(observations[key], running.mean.shape)[-1])
     else:
         statistics.update(split_frames(observations, statistics.mean.shape)[-1])
+
+
+def _deterministic_actions(network: Any, observations: Any) -> Any:
+    if isinstance(network, FastCrossQPolicy):  # which would predict by the average of its actor
+        return network.actor(observations, deterministic=True)
+    return network._predict(observations, deterministic=True)
 
 
 def _action_logits(network: Any, observations: Any) -> Any:

@@ -133,11 +133,14 @@ class Agent:
         return values.mean(1).view(count, choices)
 
     def with_critic_weights(self, change: Callable[[Array], Array]) -> Self:
-        """A copy in which each of the critic's parameter arrays has gone through `change`."""
+        """A copy in which each array of the critic's weights has gone through `change`."""
         assert self.critic is not None
         network = copy.deepcopy(self.critic.network)
-        for parameter in network.parameters():
-            parameter.data = parameter.new_tensor(change(parameter.detach().cpu().numpy()))
+        for module in network.modules():
+            if hasattr(module, "running_mean"):  # pruning a batch norm would remove whole inputs
+                continue
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.new_tensor(change(parameter.detach().cpu().numpy()))
         return replace(self, critic=replace(self.critic, network=network))
 
 

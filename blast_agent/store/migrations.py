@@ -74,8 +74,11 @@ def _to_format_4(connection: sqlite3.Connection) -> None:
     stream = _get(connection, "stream")
     if stream:
         stream.setdefault("boundaries", "announced")
-        if stream["memory"].get("prune") == 0.9:  # it may be the default, which was spelled out
-            stream["unchecked"] = [*stream.get("unchecked", ()), "prune"]
+        discrete = _get(connection, "spaces", {}).get("action_count")
+        stream["learner"]["algorithm"] = "dqn" if discrete else "fast-sac"
+        for key, default in (("prune", 0.9), ("trials", 24)):
+            if stream["memory"].get(key) == default:  # it was spelled out, even if not chosen
+                stream["unchecked"] = [*stream.get("unchecked", ()), key]
         _set(connection, "stream", stream)
         _set(connection, "stream_position", _stream_position(connection, stream))
 

@@ -24,6 +24,16 @@ class Resumed:
     checkpoint: dict[str, Any] | None = None  # of the visit that was under way
 
 
+def with_former_algorithm(stream: Stream, folder: RunFolder) -> Stream:
+    """A stream that names no algorithm goes on with the one that it began with in `folder`."""
+    if stream.learner.algorithm or not folder.exists():
+        return stream
+    with folder.read() as catalog:
+        old = catalog.get("stream")
+    algorithm = old["learner"].get("algorithm") if old else None
+    return stream.model_copy(update={"learner": stream.learner.updated(algorithm=algorithm)})
+
+
 def plan_of(stream: Stream, settings: Settings) -> dict[str, Any]:
     """What a folder remembers of its stream, and a resumed run must not change."""
     return {

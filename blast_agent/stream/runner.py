@@ -22,11 +22,18 @@ from blast_agent.runtime.registry import once_there_is_room, scheduler_of
 from blast_agent.sb3.recorder import Step
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import resolve
+from blast_agent.settings import Settings
 from blast_agent.store.records import StreamPosition
 from blast_agent.stream.checkpoints import CheckpointCallback, restore
 from blast_agent.stream.definition import Stream, StreamTask
 from blast_agent.stream.learners import LearnerLog, exploration_over, learned_state, learner_for
-from blast_agent.stream.resuming import Resumed, check_resumable, plan_of, take_up
+from blast_agent.stream.resuming import (
+    Resumed,
+    check_resumable,
+    plan_of,
+    take_up,
+    with_former_algorithm,
+)
 from blast_agent.stream.schedule import Schedule, World, common_spaces
 from blast_agent.stream.transfer import begin
 
@@ -55,17 +62,20 @@ class _NextVisit:
     end: int
 
 
+def _memory_options(stream: Stream) -> dict[str, Any]:
+    return stream.memory.model_dump(exclude_unset=True) | {"seed": stream.seed}
+
+
 class _Run:
     """Learns the visits of a stream, each with a learner of its own."""
 
-    def __init__(self, stream: Stream, memory: Memory, label: str):
+    def __init__(self, stream: Stream, settings: Settings, memory: Memory, label: str):
         self._stream = stream
+        self._settings = settings
         self._memory = memory
         self._label = label
         self._scheduler = scheduler_of(memory.path)
         self._schedule = Schedule(stream.visits())
-        self._options = stream.memory.model_dump(exclude_unset=True) | {"seed": stream.seed}
-        self.settings, self.methods = resolve(self._options)
 
     def learn_the_rest(self, resumed: Resumed) -> None:
         held: Sequence[Step] = ()
@@ -103,7 +113,7 @@ class _Run:
         if stream.boundaries == "detect" or task.drift:
             make_env = partial(World, self._schedule, step, upcoming.end, stream.learner.n_envs)
         seed, length = derive(stream.seed, "learner", number), upcoming.end - upcoming.start
-        model = learner_for(make_env, stream.learner, self.settings, length, seed)
+        model = learner_for(make_env, stream.learner, self._settings, length, seed)
         if isinstance(model, DQN):  # with detection, `learn()` is given the rest of the stream
             model.exploration_schedule = exploration_over(model, task.steps or length, length)
         log = LearnerLog(scheduler.dashboard, scheduler.clock() + held_steps)
@@ -138,8 +148,8 @@ class _Run:
     def _callback(self, upcoming: _NextVisit, visit: StreamVisit) -> BlastCallback:
         task = upcoming.task
         assert task.steps is not None
-        eval_every = min(self.settings.eval_every, max(task.steps // _LEAST_CURVE_POINTS, 100))
-        options: dict[str, Any] = {"eval_every": eval_every} | self._options
+        eval_every = min(self._settings.eval_every, max(task.steps // _LEAST_CURVE_POINTS, 100))
+        options: dict[str, Any] = {"eval_every": eval_every} | _memory_options(self._stream)
         return BlastCallback(
             self._memory.path,
             upcoming.name,
@@ -154,8 +164,12 @@ class _Run:
 def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "") -> Memory:
     """Learn a stream into the folder `out`. `label` begins the name of each stage of progress."""
     memory, scheduler = Memory(out), scheduler_of(out)
-    run = _Run(stream, memory, label)
-    settings, methods, spaces = run.settings, run.methods, common_spaces(stream.visits())
+    settings, methods = resolve(_memory_options(stream))
+    spaces = common_spaces(stream.visits())
+    if resume:
+        stream = with_former_algorithm(stream, scheduler.folder)
+    stream = stream.model_copy(update={"learner": stream.learner.completed(spaces, settings)})
+    run = _Run(stream, settings, memory, label)
     available_device(settings.device)
     settings.training.require_actions(spaces.discrete)
     if not (resume and scheduler.folder.exists()):

@@ -23,7 +23,8 @@ from blast_agent.selection.probes import probed_observations, spread_of
 from blast_agent.store.records import Returns, Start
 from blast_agent.stream.definition import Learner
 from blast_agent.stream.ewc import add_importance
-from blast_agent.stream.learners import StreamSAC, learned_state, set_learned_state
+from blast_agent.stream.inheriting import StreamSAC
+from blast_agent.stream.learners import learned_state, set_learned_state
 
 _START_EPISODES = 3  # for each start that is tried
 _RANDOM_EPISODES = 10
@@ -77,8 +78,8 @@ def _rehearse(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
             model_input(rows_of(rows.next_observations, index)),
             model.policy.scale_action(actions) if isinstance(model, StreamSAC) else actions,
             rows.rewards[index],
-            rows.terminals[index],
-            [{}] * count,
+            np.ones(count, bool),  # rows stand alone, so a return over several steps ends at each
+            [{"TimeLimit.truncated": not terminal} for terminal in rows.terminals[index]],
         )
 
 
