@@ -16,13 +16,8 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	@echo "Hopper on Earth, then on the Moon: about ten minutes on two cores."
+	@echo "Hopper on Earth, then on the Moon: about three minutes on two cores."
 	@$(BIN)/blast-agent run envs/hopper-demo.toml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
-	@echo
-	@echo "Real hopping needs more steps than this demo takes. For that, or for a task that is"
-	@echo "learned, forgotten and retained in three minutes:"
-	@echo "  $(BIN)/blast-agent run envs/hopper.toml --out runs/hopper-$$(date +%Y%m%d-%H%M%S)"
-	@echo "  $(BIN)/blast-agent run envs/pendulum.toml --out runs/pendulum-$$(date +%Y%m%d-%H%M%S)"
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'

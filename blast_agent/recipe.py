@@ -34,7 +34,7 @@ class Recipe(Schema):
     context: Context = "belief"
     anchor: float = 10.0
     cloning_updates: int | None = None
-    updates: int = 300
+    updates: int = 100
     batch_size: int = 256
     action_samples: int = 2
     actor_learning_rate: float = 2e-5  # after cloning, larger steps only add noise
@@ -101,6 +101,7 @@ PAPER = Recipe(
 _UNANCHORED = Recipe(
     updates=5000, actor_learning_rate=1e-3, actor_hidden=_LARGE_ACTOR, critic_hidden=(256, 256)
 )
+FITTED_AGENT = {"updates": 300, "actor_hidden": _LARGE_ACTOR, "critic_hidden": (256, 256)}
 _TRANSFORMER = Recipe(updates=3000, actor_learning_rate=1e-3, batch_size=64, actor_hidden=(64, 64))
 
 

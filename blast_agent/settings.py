@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ByteSize, Field, model_validator
 
 from blast_agent.errors import BlastError
-from blast_agent.recipe import Algorithm, Context, Precision, Recipe, for_body, recipe_for
+from blast_agent.recipe import (
+    FITTED_AGENT,
+    Algorithm,
+    Context,
+    Precision,
+    Recipe,
+    for_body,
+    recipe_for,
+)
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given, parse_count
 
 Boundaries = Annotated[Literal["announced", "detect"], Lowercase]
@@ -140,7 +148,7 @@ class Settings(ConsolidationSettings):
         description="Updates of cloning before CQL (2,500 a task; more on large bodies).",
     )
     updates: PositiveCount | None = Field(
-        default=None, description="Updates of the offline learner (300 for cql)."
+        default=None, description="Updates of the offline learner (100 for cql)."
     )
     restarts: Annotated[int, Field(ge=0, le=100)] | None = Field(
         default=None, description="The most warm restarts for a policy that falls short (4)."
@@ -217,7 +225,11 @@ class Settings(ConsolidationSettings):
     @property
     def for_fitted_agent(self) -> Recipe:
         """The CQL that is fitted to a task's rows when its agent or Q-function is missing."""
-        return self.updated(algo="cql", context="none").training
+        recipe = self.updated(algo="cql", context="none").training
+        if self.recipe == "paper" or not recipe.anchor:
+            return recipe
+        # Its critics stand in for the agent's, so they get more than a memory policy's do.
+        return recipe.updated(**FITTED_AGENT | given({"updates": self.updates}))
 
     @property
     def user_functions(self) -> list[str]:

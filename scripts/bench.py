@@ -82,7 +82,7 @@ def cql(folder):
 def retrain(folder):
     peer = 40_000 * stock_cql_seconds()
     print(f"40k stock updates, extrapolated from 100: {peer:.0f} s")
-    for flags in (["--algo", "cql"], ["--algo", "bc"], ["--precision", "fp32"]):
+    for flags in (["--precision", "fp32"], ["--precision", "bf16"]):
         seconds, retention = [], []
         for seed in range(11, 16):
             with tempfile.TemporaryDirectory() as scratch:
@@ -230,6 +230,17 @@ def boundary(folder):
     print(f"each further row: {each_row / 1e3:.0f} kB, {each_row / row_bytes:.2f}x its own")
 
 
+def chain(folder):
+    each, continued, scratch_seconds, from_scratch = job("chain_seconds", 20)
+    print(f"seconds at each boundary: {each}; the 20th is {each[19] / each[1]:.1f}x the 2nd")
+    print(f"retention {continued:.3f}; from scratch {from_scratch:.3f}, in {scratch_seconds} s")
+
+
+def demo(folder):
+    for seed in SEEDS[:5]:
+        print(f"seed {seed}: {job('demo', seed, cores=CORES)}")
+
+
 def startup(folder):
     for arguments in (["--help"], ["status", folder()]):
         print(f"{arguments[0]}: {median(command(*arguments)[1] for _ in range(9)):.2f} s")
@@ -269,6 +280,8 @@ SECTIONS = {
         pieces,
         detection,
         boundary,
+        chain,
+        demo,
         startup,
         scale,
         reach,

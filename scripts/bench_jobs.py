@@ -36,11 +36,14 @@ from blast_agent.core.local_policy import Snapshot
 from blast_agent.core.loop import consolidate
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
+from blast_agent.runtime.registry import stop_all
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.records import Task
+from blast_agent.stream.definition import Stream, read_stream
+from blast_agent.stream.runner import run_stream
 
 EARTH = EnvDescription(id="Hopper-v5")
 
@@ -240,6 +243,40 @@ def boundary_seconds(tasks, budget):
             durations.append(seconds(lambda: memory.tasks))
             memory.wait()  # for the curves, which are not part of it
     return durations
+
+
+def chain_seconds(tasks):
+    """Each boundary's retraining in a stream of Hoppers, and then the last one from scratch."""
+    visits = [{"gravity": round(15 * 0.89**n, 2), "steps": 15_000} for n in range(tasks)]
+    visits[0]["steps"] = 50_000
+    settings = {"retrain": "demand", "eval_every": 5000, "precision": "fp32", "workers": 1}
+    with tempfile.TemporaryDirectory() as scratch:
+        durations = []
+        for count in range(1, tasks + 1):
+            stream = {"tasks": visits[:count], "learner": {"start": "auto"}, "memory": settings}
+            memory = run_stream(Stream.parse(stream), Path(scratch), resume=True)
+            memory.wait()  # for the curves, which are not part of it
+            durations.append(round(seconds(memory.policy), 1))
+        continued = memory.evaluate()["memory_policy"]["retention"]
+        from_scratch = round(seconds(lambda: memory.retrain(force=True)), 1)
+        return durations, continued, from_scratch, memory.evaluate()["memory_policy"]["retention"]
+
+
+def demo(seed):
+    """The demo's stream, with the CPU seconds of its learner and of its background work."""
+    stream = read_stream(Path(__file__).parents[1] / "envs/hopper-demo.toml")
+    stream |= {"seed": seed, "memory": {"precision": "fp32"}}
+    with tempfile.TemporaryDirectory() as scratch:
+        start = time.perf_counter()
+        status = run_stream(Stream.parse(stream), Path(scratch)).status()
+        result = {"seconds": round(time.perf_counter() - start)}
+        result["learner's CPU"] = round(time.process_time())
+        stop_all()  # a process's times include those of its children once they have ended
+        result["workers' CPU"] = round(os.times().children_user + os.times().children_system)
+    for player in ("memory_policy", "live_learner"):
+        returns = status[player]["returns"]
+        result[player] = {name: round(played["mean"]) for name, played in returns.items()}
+    return result
 
 
 class Camera(gym.Env):

@@ -25,10 +25,11 @@ from blast_agent.settings import Settings
 from blast_agent.stream.definition import Learner
 from blast_agent.stream.learners import learner_for
 
-SMALL = Learner(net_arch=(64, 64), batch_size=128, learning_rate=2e-3, gamma=0.98)
+SAC = Learner(algorithm="fast-sac")
+SMALL = SAC.updated(net_arch=(64, 64), batch_size=128, learning_rate=2e-3, gamma=0.98)
 WORLDS = [  # with the learner, and its ages
-    (EnvDescription(id="Hopper-v5", gravity=9.81), Learner(), (15_000, 30_000)),
-    (EnvDescription(id="Hopper-v5", gravity=3.71), Learner(), (15_000, 30_000)),
+    (EnvDescription(id="Hopper-v5", gravity=9.81), SAC, (15_000, 30_000)),
+    (EnvDescription(id="Hopper-v5", gravity=3.71), SAC, (15_000, 30_000)),
     (EnvDescription(id="Pendulum-v1", gravity=10), SMALL, (6000, 12_000)),
 ]
 CHANGES = {"none": (1, 1), "gravity −30%": (0.7, 1), "gravity +30%": (1.3, 1)}

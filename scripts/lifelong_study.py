@@ -136,7 +136,13 @@ def context(folder):
 
 def changes(_):
     """Smaller changes, other physics and drift, on the detector's defaults."""
-    small = {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 2e-3, "gamma": 0.98}
+    small = {
+        "algorithm": "fast-sac",
+        "net_arch": [64, 64],
+        "batch_size": 128,
+        "learning_rate": 2e-3,
+        "gamma": 0.98,
+    }
     pendulum = {"env": "Pendulum-v1", "steps": 10_000, "learner": small}
     swing = [{"gravity": gravity, "steps": 6000, "drift": 6000} for gravity in (6, 13)]
     streams = {

@@ -29,8 +29,9 @@ from blast_agent.stream.learners import learner_for
 STEPS = 24_000
 LENGTHS = (1000, 2000, 5000, 10_000)
 PAIRS_PER_LENGTH = 10
-SMALL = Learner(net_arch=(64, 64), batch_size=128, learning_rate=2e-3, gamma=0.98)
-MEDIUM = Learner(net_arch=(128, 128), batch_size=128, learning_rate=1e-3)
+SAC = Learner(algorithm="fast-sac")
+SMALL = SAC.updated(net_arch=(64, 64), batch_size=128, learning_rate=2e-3, gamma=0.98)
+MEDIUM = SAC.updated(net_arch=(128, 128), batch_size=128, learning_rate=1e-3)
 
 
 class Randomised(gymnasium.Wrapper):

@@ -42,7 +42,8 @@ def test_a_budget_of_bytes_holds_for_every_later_task_and_policy(tmp_path):
         memory.add(expert_data(seed=number), name=str(number), prune=0.5, **options, **TINY)
         memory.retrain(force=True, seed=number)
         size = sum(file.stat().st_size for file in (tmp_path / "arrays").iterdir())
-        assert 750_000 < size <= 850_000
+        assert size <= 850_000
+        assert size > 750_000 or number < 3  # until then, everything fits beside a smaller actor
     assert memory.policy().id == 6
     assert len(memory.policy().tasks) == 6
     assert_witnessed(memory.transitions("0"), log_of(expert_data(seed=0)))

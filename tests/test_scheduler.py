@@ -2,6 +2,7 @@
 
 import os
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import DQN
 from support import (
+    DEADLINE,
     TINY,
     another_process,
     at_steps,
@@ -25,8 +27,10 @@ from blast_agent.core.commit import Basis
 from blast_agent.core.workers import IN_PLACE
 from blast_agent.errors import StaleError
 from blast_agent.runtime.agenda import Job, ReadyEntry, State, next_job
+from blast_agent.runtime.improvement import Improvement
 from blast_agent.runtime.registry import scheduler_of
 from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
 from blast_agent.store.arrays import ArrayFiles
 from blast_agent.store.folder import RunFolder
 
@@ -256,3 +260,22 @@ def test_status_shows_what_is_pending_and_starts_nothing(tmp_path):
     assert [task.name for task in memory.tasks] == ["a"]
     assert memory.status()["pending"] == []
     assert not list((tmp_path / "inbox").iterdir())
+
+
+@pytest.mark.workers
+def test_a_default_search_stays_within_its_share_of_the_processor(tmp_path):
+    options = {key: value for key, value in SMALL.items() if key != "trials"}
+    blast = BlastCallback(tmp_path, **options | {"reference": 10**6})
+    steered().learn(1000, blast)  # far quicker than a worker's start
+    assert blast.memory.wait(DEADLINE)
+    status = blast.memory.status()
+    assert (status["memory_policy"]["id"], status["trials"]) == (1, [])
+    assert "half as much processor time as the learner" in status["early_stop"]
+
+
+def test_only_a_search_without_a_set_number_of_trials_waits_for_the_learner():
+    search = Improvement(Settings(), None, Job.SEARCH, round_seconds=10)
+    assert search.is_affordable(learner_seconds=100, background_seconds=39)
+    assert not search.is_affordable(learner_seconds=100, background_seconds=41)
+    assert replace(search, settings=Settings(trials=24)).is_affordable(100, 99)
+    assert replace(search, next_job=Job.RETRAIN).is_affordable(100, 99)

@@ -14,8 +14,10 @@ from blast_agent.stream.definition import Learner
 from blast_agent.stream.transfer import begin
 
 
-def learner(make_env, seed=0):
-    config = Learner(net_arch=[32, 32], learning_starts=100, batch_size=64)
+def learner(make_env, seed=0, algorithm=None):
+    config = Learner(
+        algorithm=algorithm, start="auto", net_arch=[32, 32], learning_starts=100, batch_size=64
+    )
     return learners.learner_for(make_env, config, Settings(), 9999, seed)
 
 
@@ -23,17 +25,17 @@ def score(model, make_env):
     return evaluate_policy(model, Monitor(make_env()), 10)[0]
 
 
-def test_a_returning_task_starts_from_the_memory_and_stays_good(memory, monkeypatch):
+@pytest.mark.parametrize("algorithm", ["fast-crossq", "fast-sac", "sac"])
+def test_a_returning_task_starts_from_the_memory_and_stays_good(memory, algorithm):
     def make_env():
         return make_slider({"gain": -1.0})
 
-    monkeypatch.setattr(learners, "_CRITIC_WARM_UP", 100)
-    monkeypatch.setattr(learners, "_ACTOR_RAMP", 100)
-    model = learner(make_env)
+    model = learner(make_env, algorithm=algorithm)
+    model.critic_warm_up = model.actor_ramp = 100
     begin(
         model,
         Learner(start="auto"),
-        learners.learned_state(learner(make_env, 1)),
+        learners.learned_state(learner(make_env, 1, algorithm)),
         memory,
         make_env,
         0,

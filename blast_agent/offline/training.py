@@ -30,6 +30,8 @@ from blast_agent.selection.agent import Agent, Critic
 from blast_agent.stacked_mlp import StackedMlp, linears
 
 _CLONING_LEARNING_RATE = 3e-3
+_NARROW_LEARNING_RATE = 7e-3  # a narrow actor learns best at a higher rate
+_NARROW_WIDTH = 128
 _RESTART_SHARE = 0.25  # of the updates of a full training
 _PRETRAINING_SHARE = 0.3  # of the cloning updates, each for the convolutions and for the belief
 
@@ -205,7 +207,9 @@ class ActorTraining(Training):
         optimizer.state.clear()  # Adam's moments from one loss would mislead it on the next
         optimizer.zero_grad()
         network = StackedMlp.single(self._actor_layers, self._dtype)
-        for done in annealed_updates(optimizer, _CLONING_LEARNING_RATE, total):
+        is_narrow = max(self._recipe.actor_hidden) <= _NARROW_WIDTH
+        rate = _NARROW_LEARNING_RATE if is_narrow else _CLONING_LEARNING_RATE
+        for done in annealed_updates(optimizer, rate, total):
             inputs, labels = self._rows.cloning_batch(self._recipe.batch_size)
             outputs = network.forward(inputs).requires_grad_()
             loss = self._learner.cloning_loss(outputs[0], labels)

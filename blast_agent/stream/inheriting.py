@@ -27,7 +27,7 @@ _WARM_UP_TAU = 0.1  # larger, because values propagate one step in about 1/τ up
 class StreamSAC(SAC):
     """The actor is frozen while the critics warm up, and its learning rate then rises gradually.
 
-    The subclasses also keep its actions near the inherited ones, by a fading penalty.
+    A fading penalty also keeps its actions near the inherited ones.
     """
 
     # How good the inherited actor is, up to 1; 0 if there is none. Better is protected for longer.

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -17,7 +17,7 @@ from blast_agent.reporting.tensorboard import Dashboard
 from blast_agent.settings import Settings
 from blast_agent.stream.definition import Learner
 from blast_agent.stream.ewc import penalise
-from blast_agent.stream.inheriting import StreamCrossQ, StreamFastSAC, StreamSAC
+from blast_agent.stream.inheriting import StreamCrossQ, StreamFastSAC
 
 _DQN_OPTIONS: dict[str, Any] = {"target_update_interval": 250, "exploration_fraction": 0.2}
 
@@ -70,8 +70,11 @@ def learner_for(
     elif config.algorithm == "fast-sac":
         precision = settings.precision
         model = StreamFastSAC(policy, env, device=settings.device, precision=precision, **options)
+    elif config.algorithm == "sac" and config.start in ("memory", "auto"):
+        # The same update as SB3's, which has no place for the penalty that protects an actor.
+        model = StreamFastSAC(policy, env, device=settings.device, precision="fp32", **options)
     elif config.algorithm == "sac":
-        model = StreamSAC(policy, env, device=settings.device, **options)
+        model = SAC(policy, env, device=settings.device, **options)
     else:
         model = DQN(policy, env, device=settings.device, **(_DQN_OPTIONS | options))
     vars(model)["elastic"] = None  # EWC's state, which SB3's classes do not declare

@@ -35,7 +35,8 @@ def learned(options, name, file, change=lambda stream: stream):
     """The folder of a stream's run, which is made or finished if need be."""
     if options.folder:
         return RunFolder(options.folder)
-    stream = read_stream(ENVS / file) | {"memory": {"retrain": "never", "archive": True}}
+    sac = {"learner": {"algorithm": "fast-sac", "gamma": 0.995}}  # unless the file has its own
+    stream = sac | read_stream(ENVS / file) | {"memory": {"retrain": "never", "archive": True}}
     run_stream(Stream.parse(change(stream)), options.out / name, resume=True)
     return RunFolder(options.out / name)
 
