@@ -54,11 +54,11 @@ class Recipe(Schema):
             return for_body(motors, *_CLONING_UPDATES_PER_TASK) * tasks + further
         return self.cloning_updates
 
-    def sized_for(self, tasks: int, motors: int = 0) -> Self:
+    def sized_for(self, tasks: int, motors: int) -> Self:
         """With an actor that can hold the local policies of this many tasks."""
         if self.actor_hidden:
             return self
-        is_small = tasks <= _TASKS_OF_SMALL_ACTOR and motors <= _SMALL_BODY
+        is_small = tasks <= _TASKS_OF_SMALL_ACTOR and 1 <= motors <= _SMALL_BODY
         return self.model_copy(update={"actor_hidden": _SMALL_ACTOR if is_small else _LARGE_ACTOR})
 
     def require_actions(self, discrete: bool) -> None:

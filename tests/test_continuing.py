@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import expert_data, make_slider
+from support import TINY, expert_data, make_slider
 
 from blast_agent import Memory
 from blast_agent.data.columns import to_transitions
@@ -12,6 +12,7 @@ from blast_agent.offline.continuing import take_over
 from blast_agent.offline.networks import mlp_arrays
 from blast_agent.policy.belief import PREDICTOR
 from blast_agent.policy.network import mlp_forward
+from blast_agent.store.folder import RunFolder
 
 GAINS = (1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 
@@ -72,3 +73,15 @@ def test_a_boundary_costs_two_tasks_training_and_retrain_starts_afresh(
     assert cloned == [750, 300, 900]
     assert continued["retention"] > afresh["retention"] - 0.05 > 0.5
     assert [policy["returns"]["1.0"]["episodes"] for policy in (continued, afresh)] == [14, 20]
+
+
+def test_a_lost_policy_file_does_not_stop_the_next_boundary(tmp_path):
+    memory = Memory(tmp_path)
+    for gain in GAINS[:3]:
+        memory.add(expert_data(gain=gain, steps=100), name=str(gain), **TINY)
+    memory.retrain(**TINY)
+    with RunFolder(tmp_path).read() as catalog:
+        file = catalog.promoted.file
+    memory.add(expert_data(gain=GAINS[3], steps=100), name="last", **TINY)
+    (tmp_path / "arrays" / f"{file}.safetensors").write_bytes(b"damaged")
+    assert len(memory.policy().tasks) == 4

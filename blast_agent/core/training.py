@@ -13,7 +13,7 @@ from blast_agent.core.retention import forgetting_loss, imitation, normalised
 from blast_agent.data.episodes import windows
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
-from blast_agent.errors import BlastError
+from blast_agent.errors import BlastError, DamagedError
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import report_progress
 from blast_agent.recipe import Recipe
@@ -98,7 +98,10 @@ class TrainingJob:
         known = [task.name for task in self.records if last.covers.get(task.name) == task.revision]
         if len(known) < _LEAST_KNOWN_TASKS:
             return self
-        job = replace(self, previous=Previous(catalog.load_policy(last), frozenset(known)))
+        try:
+            job = replace(self, previous=Previous(catalog.load_policy(last), frozenset(known)))
+        except DamagedError:  # the rows are all that a new policy needs
+            return self
         if settings.episodes:
             return job
         share = min(max(_TASKS_PLAYED_IN_FULL / len(names), _LEAST_EPISODE_SHARE), 1)

@@ -133,6 +133,7 @@ class FastCrossQ(SAC):
         if self.replay_buffer_class is NStepReplayBuffer and self.n_steps > 1:
             self.replay_buffer_class = None  # or loading a saved model warns without cause
         super()._setup_model()
+        self._noise: list[Array] = []  # for the coming steps
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -196,10 +197,10 @@ class FastCrossQ(SAC):
         return np.asarray(outputs[0])
 
     def _next_noise(self, count: int) -> Array:
-        noise: list[Array] = self.__dict__.setdefault("_noise", [])
-        if not noise or len(noise[-1]) != count:
-            noise[:] = coloured_noise(_NOISE_STEPS, (count, get_action_dim(self.action_space)))
-        return noise.pop()
+        if not self._noise or len(self._noise[-1]) != count:
+            shape = (count, get_action_dim(self.action_space))
+            self._noise = list(coloured_noise(_NOISE_STEPS, shape))
+        return self._noise.pop()
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
