@@ -3,7 +3,7 @@
     python scripts/bench.py [SECTION ...] [--folder RUN]
 
 Each measurement runs in a process of its own, pinned to the cores that it is said to have.
-Without --folder, sections that need learned tasks first run envs/hopper.toml into runs/bench.
+Without --folder, sections that need learned tasks first run the demo's stream into runs/bench.
 """
 
 import argparse
@@ -297,14 +297,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--folder", type=Path, help="a finished run of envs/hopper.toml")
+    parser.add_argument("--folder", type=Path, help="a finished run of envs/hopper-demo.toml")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
 
     @cache
     def folder():
         if options.folder is None:
-            command("run", HERE.parent / "envs/hopper.toml", "--out", "runs/bench", "--resume")
+            command("run", HERE.parent / "envs/hopper-demo.toml", "--out", "runs/bench", "--resume")
         return options.folder or Path("runs/bench")
 
     for name, section in [(name, SECTIONS[name]) for name in options.sections or SECTIONS]:

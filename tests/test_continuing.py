@@ -43,9 +43,12 @@ def test_a_continued_predictor_starts_with_the_old_tasks_physics(monkeypatch):
     assert after[:, : before.shape[1]] == pytest.approx(before, abs=1e-3)
 
 
-@pytest.mark.parametrize("context", ["belief", "history"])
-def test_a_boundary_costs_two_tasks_training_and_retrain_starts_afresh(
-    tmp_path, monkeypatch, context
+@pytest.mark.parametrize(
+    ("context", "reference", "at_boundary"),
+    [("belief", 40, [300]), ("history", 40, [300]), ("belief", 1000, [300, 900])],
+)
+def test_a_boundary_costs_two_tasks_training_unless_that_falls_short(
+    tmp_path, monkeypatch, context, reference, at_boundary
 ):
     cloned, clone = [], training.ActorTraining._clone
 
@@ -56,7 +59,7 @@ def test_a_boundary_costs_two_tasks_training_and_retrain_starts_afresh(
 
     def add(gain):
         data, env = expert_data(gain=gain, steps=400), lambda: make_slider({"gain": gain})
-        memory.add(data, name=str(gain), env=env, **settings)
+        memory.add(data, name=str(gain), env=env, reference=reference, **settings)
 
     monkeypatch.setattr(training.ActorTraining, "_clone", counted)
     monkeypatch.setattr("blast_agent.recipe._CLONING_UPDATES_PER_TASK", (150, 150))
@@ -70,18 +73,19 @@ def test_a_boundary_costs_two_tasks_training_and_retrain_starts_afresh(
     memory.retrain(force=True, **settings)
     afresh = memory.status()["memory_policy"]
 
-    assert cloned == [750, 300, 900]
-    assert continued["retention"] > afresh["retention"] - 0.05 > 0.5
+    assert cloned == [750, *at_boundary, 900]
+    assert continued["retention"] > afresh["retention"] - 0.05
     assert [policy["returns"]["1.0"]["episodes"] for policy in (continued, afresh)] == [14, 20]
 
 
 def test_a_lost_policy_file_does_not_stop_the_next_boundary(tmp_path):
     memory = Memory(tmp_path)
-    for gain in GAINS[:3]:
-        memory.add(expert_data(gain=gain, steps=100), name=str(gain), **TINY)
+    measured = TINY | {"env": make_slider, "reference": 100}
+    for seed in range(3):
+        memory.add(expert_data(seed=seed, steps=100), name=str(seed), **measured)
     memory.retrain(**TINY)
     with RunFolder(tmp_path).read() as catalog:
         file = catalog.promoted.file
-    memory.add(expert_data(gain=GAINS[3], steps=100), name="last", **TINY)
+    memory.add(expert_data(seed=3, steps=100), name="last", **measured)
     (tmp_path / "arrays" / f"{file}.safetensors").write_bytes(b"damaged")
     assert len(memory.policy().tasks) == 4

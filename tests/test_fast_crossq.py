@@ -182,3 +182,12 @@ def test_a_stream_has_the_defaults_of_the_class_and_takes_exactly_its_steps():
     for name in ("learning_rate", "gamma", "batch_size", "learning_starts"):
         assert getattr(config, name) == getattr(model, name)
     assert learner_for(env.make, config, Settings(), 7, 0).learn(7).num_timesteps == 7
+
+
+def test_the_learning_rate_falls_only_late_and_never_to_nothing():
+    model, rates = small(learning_rate=0.01).learn(110), []
+    for updates in (_UPDATES_TO_FULL_CAUTION, _UPDATES_TO_FULL_CAUTION + 3000, 10**7):
+        model._n_updates = updates
+        model.train(1)
+        rates.append(model.critic.optimizer.param_groups[0]["lr"])
+    assert rates == pytest.approx([0.01, 0.005, 0.001])

@@ -90,7 +90,8 @@ class TrainingJob:
     def from_last_policy(self, catalog: Catalog, settings: Settings) -> Self:
         """The same job, starting from the promoted policy if that fits and saves time."""
         last, names = catalog.promoted, tuple(task.name for task in self.records)
-        if last is None or self.spaces.has_images:
+        can_be_checked = self.measurable and set(names) <= self.environments.keys()
+        if last is None or self.spaces.has_images or not can_be_checked:
             return self
         fits = last.recipe == self.recipe and last.tasks == names[: len(last.tasks)]
         if not (fits and self.recipe.anchor and last.spaces is None):
@@ -222,15 +223,29 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
     return Candidate(best(), kept, steps, normalised(played[best()], job.records))
 
 
-def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
-    """`train`, and then what only a policy that is handed out needs."""
-    from blast_agent.offline.training import ActorTraining
-
+def _train_and_score(job: TrainingJob, weights: Weights | None) -> Candidate:
     candidate = train(job, weights)
     if job.measurable and not candidate.scores:  # a budget is shared out by them
         returns = _choosing_returns(job, candidate.policy)
         steps, scores = candidate.steps + steps_in(returns), normalised(returns, job.records)
         candidate = replace(candidate, steps=steps, scores=scores)
+    return candidate
+
+
+def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
+    """`train`, and then what only a policy that is handed out needs.
+
+    Small losses would add up from one policy to the next, so a policy that starts from the last one
+    and falls short gives way to one from scratch.
+    """
+    from blast_agent.offline.training import ActorTraining
+
+    recipe = job.recipe.updated(restarts=0) if job.previous else job.recipe
+    candidate = _train_and_score(replace(job, recipe=recipe), weights)
+    if job.previous and (forgetting_loss(candidate.scores) or 0) > GOOD_ENOUGH_LOSS:
+        job, steps = replace(job, previous=None, episode_share=1), candidate.steps
+        candidate = _train_and_score(job, weights)
+        candidate = replace(candidate, steps=candidate.steps + steps)
     if candidate.policy.takes_task or len(job.tasks) == 1:
         return candidate
     with global_seed(derive(job.seed, "told")):

@@ -33,6 +33,8 @@ _ENT_COEF_RATE = 2  # as a multiple of the learning rate
 _ENTROPY_PER_ACTION = -0.4  # SAC's usual target of −1 explores too little
 _ERROR_CLIP = 2  # as a multiple of the batch's mean error, so that a fall does not swamp it
 _UPDATES_TO_FULL_CAUTION = 50_000
+_SETTLING_UPDATES = 3000  # after those, the learning rates halve in this many
+_LEAST_RATE_SHARE = 0.1
 _RECENT_SHARE = 0.35  # of each batch, which comes from the latest steps
 _RECENT_STEPS = 4000
 _BATCHES_PER_DRAW = 8  # drawing from SB3's buffer costs about as much for 8 as for one
@@ -261,6 +263,14 @@ class FastCrossQ(SAC):
             self._update(self._next_batch(batch_size))
             self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        """The rates that find a gait quickly would later keep losing it."""
+        super()._update_learning_rate(optimizers)
+        late_updates = max(self._n_updates - _UPDATES_TO_FULL_CAUTION, 0)
+        share = max(1 / (1 + late_updates / _SETTLING_UPDATES), _LEAST_RATE_SHARE)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] *= share
 
     def _update(self, batch: _Batch) -> None:
         size = len(batch.states)
