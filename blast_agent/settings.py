@@ -194,7 +194,9 @@ class Settings(ConsolidationSettings):
     def chosen(self, **changes: Any) -> Self:
         """`updated`, with a user's `changes`. One that would have no effect is refused."""
         settings = self.updated(**changes)
-        settings.refuse_idle(given(changes).keys())
+        if idle := settings.idle(given(changes).keys()):
+            name = next(iter(idle))
+            raise BlastError(f"{name} would have no effect: {idle[name]}")
         return settings
 
     def idle(self, names: Collection[str]) -> dict[str, str]:
@@ -208,10 +210,6 @@ class Settings(ConsolidationSettings):
         if algo == "dt" and self.context == "belief":
             reasons["context"] = "algo dt goes by its window, or by context task"
         return {name: reason for name, reason in reasons.items() if name in names}
-
-    def refuse_idle(self, names: Collection[str]) -> None:
-        for name, reason in self.idle(names).items():
-            raise BlastError(f"{name} would have no effect: {reason}")
 
     @property
     def training(self) -> Recipe:

@@ -164,9 +164,8 @@ def traps(folder):
 
 
 def late(folder):
-    """FastSAC is in bf16, which changes its speed and not what it learns from a step."""
     for world in ("earth", "moon"):
-        for learner, seeds in (("FastCrossQ", SEEDS[:3]), ("FastSAC in bf16", SEEDS[:1])):
+        for learner, seeds in (("FastCrossQ", SEEDS[2:5]), ("FastSAC", SEEDS[2:3])):
             runs = learning_runs(learner, world, seeds, 9000, 150_000, False)
             print(f"{world}, {learner}: {[run['last'] for run in runs]} after 150,000 steps")
 
@@ -231,7 +230,11 @@ def boundary(folder):
 
 
 def chain(folder):
-    each, continued, scratch_seconds, from_scratch = job("chain_seconds", 20)
+    teachers = Path("runs/bench-chain")
+    if not (teachers / "19.pkl").exists():
+        teachers.mkdir(parents=True, exist_ok=True)
+        job("learn_chain", teachers)
+    each, continued, scratch_seconds, from_scratch = job("chain_seconds", teachers, SEEDS[0])
     print(f"seconds at each boundary: {each}; the 20th is {each[19] / each[1]:.1f}x the 2nd")
     print(f"retention {continued:.3f}; from scratch {from_scratch:.3f}, in {scratch_seconds} s")
 

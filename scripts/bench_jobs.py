@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,7 +43,8 @@ from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.records import Task
-from blast_agent.stream.definition import Stream, read_stream
+from blast_agent.stream.definition import Learner, Stream, read_stream
+from blast_agent.stream.learners import learned_state, learner_for, set_learned_state
 from blast_agent.stream.runner import run_stream
 
 EARTH = EnvDescription(id="Hopper-v5")
@@ -245,17 +247,34 @@ def boundary_seconds(tasks, budget):
     return durations
 
 
-def chain_seconds(tasks):
-    """Each boundary's retraining in a stream of Hoppers, and then the last one from scratch."""
-    visits = [{"gravity": round(15 * 0.89**n, 2), "steps": 15_000} for n in range(tasks)]
-    visits[0]["steps"] = 50_000
-    settings = {"retrain": "demand", "eval_every": 5000, "precision": "fp32", "workers": 1}
-    with tempfile.TemporaryDirectory() as scratch:
+CHAIN = [EARTH.updated(gravity=round(15 * 0.89**number, 2)) for number in range(20)]
+
+
+def learn_chain(folder):
+    """Saves each task's rows and best agent. A learner inherits the last, as under `auto`."""
+    carried = None
+    for number, world in enumerate(CHAIN):
+        steps, best = (15_000 if carried else 50_000), -np.inf
+        model = learner_for(world.make, Learner(), Settings(), steps, seed=number)
+        if carried:
+            set_learned_state(model, carried)
+            model.inherited = np.clip(returns_of(model, world.make, 3, seed=0).mean / 3000, 0.25, 1)
+        for _ in range(steps // 2500):
+            model.learn(2500, reset_num_timesteps=False)
+            if (earned := returns_of(model, world.make, 3, seed=0).mean) > best:
+                best, carried = earned, deepcopy(learned_state(model))
+                model.save(f"{folder}/{number}.zip")
+        model.save_replay_buffer(f"{folder}/{number}.pkl")
+
+
+def chain_seconds(folder, seed):
+    """Each boundary's retraining on `learn_chain`'s tasks, and then the last one from scratch."""
+    settings = {"precision": "fp32", "workers": 1, "seed": seed, "trust_pickle": True}
+    with tempfile.TemporaryDirectory() as scratch, Memory(scratch) as memory:
         durations = []
-        for count in range(1, tasks + 1):
-            stream = {"tasks": visits[:count], "learner": {"start": "auto"}, "memory": settings}
-            memory = run_stream(Stream.parse(stream), Path(scratch), resume=True)
-            memory.wait()  # for the curves, which are not part of it
+        for number, world in enumerate(CHAIN):
+            rows, agent = f"{folder}/{number}.pkl", f"{folder}/{number}.zip"
+            memory.add(rows, name=str(number), env=world, agent=agent, **settings)
             durations.append(round(seconds(memory.policy), 1))
         continued = memory.evaluate()["memory_policy"]["retention"]
         from_scratch = round(seconds(lambda: memory.retrain(force=True)), 1)

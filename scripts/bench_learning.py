@@ -70,10 +70,10 @@ class RlTools:
         return np.array([self.state.action(row) for row in observations]), None
 
 
-def ours(world, seed, algorithm=None, precision="fp32"):
+def ours(world, seed, algorithm=None):
     from blast_agent.stream.learners import learner_for
 
-    settings = Settings(precision=precision)
+    settings = Settings(precision="fp32")
     return Sb3(learner_for(world.make, Learner(algorithm=algorithm), settings, MOST_STEPS, seed))
 
 
@@ -85,7 +85,6 @@ def on_defaults(world, seed, library, algorithm, **options):
 LEARNERS = {
     "FastCrossQ": ours,
     "FastSAC": partial(ours, algorithm="fast-sac"),
-    "FastSAC in bf16": partial(ours, algorithm="fast-sac", precision="bf16"),
     "stock SAC": partial(on_defaults, library="stable_baselines3", algorithm="SAC"),
     "SBX SAC": partial(on_defaults, library="sbx", algorithm="SAC"),
     "SBX CrossQ": partial(on_defaults, library="sbx", algorithm="CrossQ"),

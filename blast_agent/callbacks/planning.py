@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import model_validator
 
-from blast_agent.core.tasks import PlannedTask, check_env, check_task, plan_task
+from blast_agent.core.tasks import PlannedTask, check_env_spaces, check_task, plan_task
 from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvDescription
@@ -68,7 +68,7 @@ class Planner:
             with suppress(StorageError), folder.read() as catalog:  # consolidation checks again
                 check_task(catalog, planned.task, spaces)
         if planned.env:
-            check_env(planned.env, spaces, planned.task.name)
+            check_env_spaces(planned.env, spaces, planned.task.name)
 
     def _plan(self, name: str, env: Any, params: Params, reference: float | None) -> PlannedTask:
         planned = plan_task(name, env, params, reference, self._scheduler.supplies.factory)

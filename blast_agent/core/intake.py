@@ -7,7 +7,7 @@ from typing import Any
 
 from blast_agent.core.experience import Experience, Revision
 from blast_agent.core.local_policy import Snapshot
-from blast_agent.core.tasks import PlannedTask, check_env
+from blast_agent.core.tasks import PlannedTask, check_env_spaces
 from blast_agent.data.columns import infer_spaces, to_transitions, widened_for
 from blast_agent.data.datasets import Dataset, read_dataset
 from blast_agent.data.spaces import Spaces
@@ -132,7 +132,7 @@ def gather(
         model_or_file = agent if isinstance(agent, AgentFile) else sources.agent
         spaces = _with_agent(known, dataset, model_or_file)
     settings.training.require_actions(spaces.discrete)
-    time_limit = check_env(env, spaces, task.name) if env else None
+    time_limit = check_env_spaces(env, spaces, task.name) if env else None
     return Experience(
         task,
         spaces,

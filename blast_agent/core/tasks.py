@@ -94,7 +94,7 @@ def stored_env(task: Task, factory: CopiedFactory | None) -> EnvSnapshot | None:
     return factory.env_of(task) if factory and factory.can_tell(task) else None
 
 
-def check_env(env: EnvSnapshot, spaces: Spaces, task: str) -> int | None:
+def check_env_spaces(env: EnvSnapshot, spaces: Spaces, task: str) -> int | None:
     """Refuse an environment that does not have these spaces. Returns its time limit in steps."""
     own_spaces, time_limit = replace(env, spaces=spaces).inspect()
     spaces.require(own_spaces, f"the environment of task {task!r}")
