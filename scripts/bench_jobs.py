@@ -258,7 +258,7 @@ def learn_chain(folder):
         model = learner_for(world.make, Learner(), Settings(), steps, seed=number)
         if carried:
             set_learned_state(model, carried)
-            model.inherited = np.clip(returns_of(model, world.make, 3, seed=0).mean / 3000, 0.25, 1)
+            model.inherited = 0.8
         for _ in range(steps // 2500):
             model.learn(2500, reset_num_timesteps=False)
             if (earned := returns_of(model, world.make, 3, seed=0).mean) > best:

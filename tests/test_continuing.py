@@ -45,7 +45,7 @@ def test_a_continued_predictor_starts_with_the_old_tasks_physics(monkeypatch):
 
 @pytest.mark.parametrize(
     ("context", "reference", "at_boundary"),
-    [("belief", 40, [300]), ("history", 40, [300]), ("belief", 1000, [300, 900])],
+    [("belief", 40, [300]), ("history", 40, [300]), ("belief", 1000, [300, 150, 150, 900])],
 )
 def test_a_boundary_costs_two_tasks_training_unless_that_falls_short(
     tmp_path, monkeypatch, context, reference, at_boundary

@@ -1,7 +1,7 @@
 """Selecting rows and training a policy on them, as both retraining and a trial of λ do."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 GOOD_ENOUGH_LOSS = 0.03
 _STAND_IN_ROWS = 4096
 _LEAST_KNOWN_TASKS = 3  # with fewer, starting from the last policy would save little
-_REHEARSAL = 1.0  # the training that all known tasks share, as a multiple of a new task's
+_REPAIRS = 2  # further trainings of a continued policy, on the tasks where it falls short
+_LOSS_FOR_SCRATCH = 0.1  # above it, a continued policy gives way to one from scratch
 _TASKS_PLAYED_IN_FULL = 4  # after a boundary, more tasks share the episodes of this many
 _LEAST_EPISODE_SHARE = 0.25
 
@@ -54,7 +55,11 @@ class Previous:
     """The policy that a training starts from."""
 
     policy: MemoryPolicy
-    known: frozenset[str]  # the tasks whose rows are still those that it learned from
+    efforts: Mapping[str, float]  # the share of a task's usual training, where that is under 1
+
+
+def _sharing_one_effort(tasks: Sequence[str]) -> dict[str, float]:
+    return dict.fromkeys(tasks, 1 / max(len(tasks), 1))
 
 
 @dataclass(frozen=True)
@@ -100,9 +105,10 @@ class TrainingJob:
         if len(known) < _LEAST_KNOWN_TASKS:
             return self
         try:
-            job = replace(self, previous=Previous(catalog.load_policy(last), frozenset(known)))
+            previous = Previous(catalog.load_policy(last), _sharing_one_effort(known))
         except DamagedError:  # the rows are all that a new policy needs
             return self
+        job = replace(self, previous=previous)
         if settings.episodes:
             return job
         share = min(max(_TASKS_PLAYED_IN_FULL / len(names), _LEAST_EPISODE_SHARE), 1)
@@ -155,6 +161,10 @@ class Candidate:
     steps: int = 0  # of the simulator, spent on choosing it
     scores: dict[str, float] = field(default_factory=dict)  # on the episodes that chose it
 
+    @property
+    def loss(self) -> float:
+        return forgetting_loss(self.scores) or 0.0
+
 
 def _require_windows(job: TrainingJob) -> None:
     for task in job.records:
@@ -173,14 +183,13 @@ def _choosing_returns(job: TrainingJob, policy: MemoryPolicy) -> dict[str, Retur
 def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, "TrainingTask"]:
     from blast_agent.offline.batches import TrainingTask
 
-    tasks, known = {}, job.previous.known if job.previous else frozenset()
+    tasks, efforts = {}, job.previous.efforts if job.previous else {}
     for task in job.tasks:
         record = task.record
         rows = task.pool[kept[record.name]].in_memory()
         unlearned = record.learned is False
-        effort = min(_REHEARSAL / len(known), 1) if record.name in known else 1
         tasks[record.name] = TrainingTask(
-            rows, record.probe_spread, unlearned=unlearned, effort=effort
+            rows, record.probe_spread, unlearned=unlearned, effort=efforts.get(record.name, 1)
         )
     return tasks
 
@@ -232,17 +241,30 @@ def _train_and_score(job: TrainingJob, weights: Weights | None) -> Candidate:
     return candidate
 
 
-def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
-    """`train`, and then what only a policy that is handed out needs.
+def _continue_last_policy(job: TrainingJob, weights: Weights | None) -> Candidate:
+    """Small losses would add up from one policy to the next, so they are repaired at once."""
+    job = replace(job, recipe=job.recipe.updated(restarts=0))
+    latest = best = _train_and_score(job, weights)
+    steps = best.steps
+    for number in range(_REPAIRS):
+        if best.loss <= GOOD_ENOUGH_LOSS:
+            break
+        short = [name for name, score in latest.scores.items() if score < 1 - GOOD_ENOUGH_LOSS]
+        others = [name for name in latest.policy.tasks if name not in short]
+        efforts = _sharing_one_effort(short) | _sharing_one_effort(others)
+        seed = derive(job.seed, "repair", number)
+        repair = replace(job, previous=Previous(latest.policy, efforts), seed=seed)
+        latest = _train_and_score(repair, weights)
+        best, steps = min(latest, best, key=lambda candidate: candidate.loss), steps + latest.steps
+    return replace(best, steps=steps)
 
-    Small losses would add up from one policy to the next, so a policy that starts from the last one
-    and falls short gives way to one from scratch.
-    """
+
+def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
+    """`train`, and then what only a policy that is handed out needs."""
     from blast_agent.offline.training import ActorTraining
 
-    recipe = job.recipe.updated(restarts=0) if job.previous else job.recipe
-    candidate = _train_and_score(replace(job, recipe=recipe), weights)
-    if job.previous and (forgetting_loss(candidate.scores) or 0) > GOOD_ENOUGH_LOSS:
+    candidate = (_continue_last_policy if job.previous else _train_and_score)(job, weights)
+    if job.previous and candidate.loss > _LOSS_FOR_SCRATCH:
         job, steps = replace(job, previous=None, episode_share=1), candidate.steps
         candidate = _train_and_score(job, weights)
         candidate = replace(candidate, steps=candidate.steps + steps)
