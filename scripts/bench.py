@@ -263,6 +263,8 @@ def scale(folder):
                 ["status"],
                 ["eval"],
                 ["tune", "--trials", 1],
+                ["posterior"],
+                ["report"],
                 ["export"],
                 ["add", *data, "--name", "last"],
                 ["compact"],

@@ -11,7 +11,7 @@ from blast_agent.comparison.jobs import Cost, Played
 from blast_agent.comparison.metrics import forward_transfer, interval, matrix_measures
 from blast_agent.comparison.plan import Cell, Learning
 from blast_agent.comparison.runner import Tuning
-from blast_agent.core.retention import normalised
+from blast_agent.core.retention import normalised, relative, retention
 from blast_agent.errors import BlastError
 from blast_agent.reporting.summary import Summary
 from blast_agent.store.folder import RunFolder
@@ -75,6 +75,8 @@ def _line(cell: Cell, cache: Cache, runs: Mapping[str, _Run], from_scratch: _Run
         raise BlastError("no task was learned, so there is nothing to retain: give more steps")
 
     measures = matrix_measures(matrix)
+    final = list(played.stages.values())[-1]
+    measures["relative_return"] = retention(relative(final, references))
     measures["forward_transfer"] = None
     if from_scratch is not None:
         areas = runs[selection.source.key].areas(references)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from blast_agent.core.evaluation import play_tasks, steps_in
-from blast_agent.core.retention import PROMOTION_MARGIN, beats, normalised, regressions
+from blast_agent.core.retention import PROMOTION_MARGIN, beats, relative, regressions
 from blast_agent.core.training import Candidate, TrainingJob
 from blast_agent.core.workers import Workers
 from blast_agent.policy.memory_policy import MemoryPolicy
@@ -53,8 +53,8 @@ def compare(
     old_returns = play_tasks(incumbent, job.environments, episodes, seed, workers)
     steps = steps_in(new_returns) + steps_in(old_returns)
     stand_ins = job.stand_ins(policy)
-    new = normalised(new_returns, job.records) | stand_ins
-    old = normalised(old_returns, job.records) | job.stand_ins(incumbent)
+    new = relative(new_returns, job.records) | stand_ins
+    old = relative(old_returns, job.records) | job.stand_ins(incumbent)
 
     rival = f"policy {incumbent.id}"
     if not new:

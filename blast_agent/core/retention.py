@@ -12,10 +12,15 @@ from blast_agent.store.records import Returns, TaskRecord
 PROMOTION_MARGIN = 0.05  # the most that a better policy may lose on any one task
 
 
-def normalised(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> dict[str, float]:
-    """Clipped normalised return for each task that was learned and measured, in their order."""
-    scores = {t.name: t.normalise(returns[t.name].mean) for t in tasks if t.name in returns}
+def relative(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> dict[str, float]:
+    """The relative return of each task that was learned and measured, in their order."""
+    scores = {t.name: t.relative(returns[t.name].mean) for t in tasks if t.name in returns}
     return {name: score for name, score in scores.items() if score is not None}
+
+
+def normalised(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> dict[str, float]:
+    """The relative returns, clipped at 1."""
+    return {name: min(score, 1.0) for name, score in relative(returns, tasks).items()}
 
 
 def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
@@ -27,13 +32,18 @@ def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
 
 
 def retention(scores: Mapping[str, float]) -> float | None:
-    """Mean normalised return, which is 1 − χ_T."""
+    """The mean over tasks. Of normalised returns, it is 1 − χ_T."""
     return fmean(scores.values()) if scores else None
 
 
 def forgetting_loss(scores: Mapping[str, float]) -> float | None:
     """χ_T."""
     return 1 - fmean(scores.values()) if scores else None
+
+
+def surplus(scores: Mapping[str, float]) -> float:
+    """What clipping at 1 takes off the mean of relative returns."""
+    return fmean(max(score - 1, 0) for score in scores.values()) if scores else 0.0
 
 
 def sequential_forgetting(scores: Mapping[str, float], current: str) -> float | None:
@@ -44,9 +54,12 @@ def sequential_forgetting(scores: Mapping[str, float], current: str) -> float | 
 
 
 def regressions(candidate: Mapping[str, float], incumbent: Mapping[str, float]) -> list[str]:
-    """The tasks on which the candidate loses more than the margin."""
-    shared = [name for name in incumbent if name in candidate]
-    return [name for name in shared if candidate[name] < incumbent[name] - PROMOTION_MARGIN]
+    """The tasks on which the candidate loses more than the margin, which grows above 1."""
+    lost = []
+    for name, score in incumbent.items():
+        if name in candidate and candidate[name] < score - PROMOTION_MARGIN * max(score, 1):
+            lost.append(name)
+    return lost
 
 
 def beats(candidate: Mapping[str, float], incumbent: Mapping[str, float]) -> bool:

@@ -10,6 +10,7 @@ from typing import Self
 
 from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.evaluation import play_task, steps_in
+from blast_agent.core.retention import relative, surplus
 from blast_agent.core.training import GOOD_ENOUGH_LOSS, Candidate, TrainingJob, train
 from blast_agent.core.workers import Workers
 from blast_agent.errors import DivergedError
@@ -107,6 +108,7 @@ def run_trials(
         trial = TrialRecord(
             weights=weights,
             loss=job.loss(returns),
+            surplus=surplus(relative(returns, job.records)),
             covers=coverage_of(job.records),
             recipe=job.recipe,
             seed=job.seed,
@@ -153,7 +155,7 @@ def nothing_to_gain(search: Search) -> str | None:
     screened = [trial for trial in search.history.current if trial.screening]
     if any(t.weights == search.incumbent and t.loss <= GOOD_ENOUGH_LOSS for t in screened):
         return f"the current λ already retains at least {1 - GOOD_ENOUGH_LOSS:g}"
-    losses = [trial.loss for trial in screened]
+    losses = [trial.unclipped_loss for trial in screened]
     if len(losses) >= _TIED_TRIALS and max(losses) - min(losses) <= _TIE:
         return f"all {len(losses)} trials tied"
     return None
@@ -224,6 +226,6 @@ def _contenders(search: Search) -> list[Weights]:
         return leaders
 
     def mean_loss(weights: Weights) -> float:
-        return fmean(trial.loss for trial in search.finals if trial.weights == weights)
+        return fmean(trial.unclipped_loss for trial in search.finals if trial.weights == weights)
 
     return [weights for weights in leaders if mean_loss(weights) < mean_loss(search.incumbent)]

@@ -27,6 +27,7 @@ def _score(value: float) -> str:
 
 # For each measure, its header and its format.
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "relative_return": ("relative return", _score),
     "success": ("success", _score),
     "chi_T": ("χ_T", _score),
     "chi_j": ("χ_j", _score),

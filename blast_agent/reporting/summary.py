@@ -6,6 +6,7 @@ from typing import Any
 from blast_agent.core.retention import (
     forgetting_loss,
     normalised,
+    relative,
     retention,
     sequential_forgetting,
 )
@@ -29,10 +30,15 @@ Summary = dict[str, Any]
 def performance(
     returns: Mapping[str, Returns], tasks: Sequence[TaskRecord], current: str
 ) -> Summary:
-    scores = normalised(returns, tasks)
+    scores, unclipped = normalised(returns, tasks), relative(returns, tasks)
     return {
-        "returns": {n: r.model_dump() | {"normalised": scores.get(n)} for n, r in returns.items()},
+        "returns": {
+            name: played.model_dump()
+            | {"normalised": scores.get(name), "relative": unclipped.get(name)}
+            for name, played in returns.items()
+        },
         "retention": retention(scores),
+        "relative_return": retention(unclipped),
         "chi_T": forgetting_loss(scores),
         "chi_j": sequential_forgetting(scores, current),
     }
@@ -91,7 +97,7 @@ def _policy(
 
 
 def _trial(trial: TrialRecord) -> Summary:
-    figures = trial.model_dump(include={"loss", "covers", "screening", "steps"})
+    figures = trial.model_dump(include={"loss", "surplus", "covers", "screening", "steps"})
     return {"weights": trial.weights.shares, "tilt": trial.weights.tilt, **figures}
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from blast_agent.reporting.summary import Summary
 
 _ROWS_SHOWN = 8
-_MEASURES = {"mean": "retention", "χ_T": "chi_T", "χ_j": "chi_j"}
+_MEASURES = {"mean": "relative_return", "retention": "retention", "χ_T": "chi_T", "χ_j": "chi_j"}
 _POLICIES = {"memory_policy": "memory policy", "live_learner": "live learner"}
 
 
@@ -31,7 +31,7 @@ def _cells(policy: Summary, task: str) -> list[str]:
     mean, spread = returns["mean"], returns["deviation"]
     return [
         f"{raw_return(mean, spread)} ± {raw_return(spread, mean)}",
-        _figure(returns["normalised"]),
+        _figure(returns["relative"]),
     ]
 
 
@@ -44,7 +44,7 @@ def task_rows(summary: Summary) -> list[list[str]]:
     policies = {label: summary[key] for key, label in _POLICIES.items() if summary[key]}
     header = ["task", "rows\nseen", "rows\nkept", "reference\nreturn"]
     for label in policies:
-        header += [f"{label}\nreturn", "\nnorm."]
+        header += [f"{label}\nreturn", "\nrel."]
     rows = [header]
     for task in summary["tasks"]:
         row = [task["name"], f"{task['rows_seen']:,}", f"{task['rows_kept']:,}"]
@@ -67,7 +67,7 @@ def _table(summary: Summary) -> Table:
     table.add_column(headers[0], overflow="fold")
     for header in headers[1:]:
         table.add_column(header, justify="right", no_wrap=True)
-    styles = [""] * len(summary["tasks"]) + ["bold", "dim", "dim"]
+    styles = [""] * len(summary["tasks"]) + ["", "bold", "dim", "dim"]
     for row, style in zip(rows, styles, strict=False):
         table.add_row(*map(Text, row), style=style)
     return table

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from blast_agent.core.retention import forgetting_loss, normalised, sequential_forgetting
+from blast_agent.core.retention import forgetting_loss, normalised, relative, sequential_forgetting
 from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError
 from blast_agent.selection.weights import Weights
@@ -98,6 +98,9 @@ class Dashboard:
         values: dict[str, float | None] = {
             f"retention/{name}": score for name, score in scores.items() if only in (None, name)
         }
+        for name, score in relative(point.returns, tasks).items():
+            if only in (None, name):
+                values[f"relative_return/{name}"] = score
         if only is None:
             values |= {f"return/{name}": returns.mean for name, returns in point.returns.items()}
         if not point.partial and any(task.name == point.current_task for task in tasks):

@@ -14,7 +14,7 @@ from blast_agent.core.curves import CurvePoint, measure_point
 from blast_agent.core.env_check import disagreement
 from blast_agent.core.evaluation import Environments, play_tasks
 from blast_agent.core.promotion import Retrained, Verdict
-from blast_agent.core.retention import normalised, regressions
+from blast_agent.core.retention import relative, regressions
 from blast_agent.core.tasks import CopiedFactory
 from blast_agent.core.training import TrainingJob, train_for_use
 from blast_agent.core.tuning import Search, Tuned
@@ -131,8 +131,8 @@ class Jobs:
             return Retrained(policy, result.returns, False, verdict.reason, steps=result.steps)
 
         record = self.writer.promote(basis, job, result, weights)
-        before = normalised(previous.returns, job.records) if previous else {}
-        lost = regressions(normalised(result.returns, job.records), before)
+        before = relative(previous.returns, job.records) if previous else {}
+        lost = regressions(relative(result.returns, job.records), before)
         if lost and not incumbent:
             tasks = ", ".join(lost)
             log.warning("blast-agent: policy %d does worse than the last on %s", record.id, tasks)

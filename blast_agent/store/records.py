@@ -102,12 +102,17 @@ class TaskRecord(Task):
         clearly_better = self.local_returns.errors_above(self.random_returns) > LEARNED_ERRORS
         return clearly_better and not self.by_chance
 
-    def normalise(self, raw_return: float) -> float | None:
-        """0 for random play's return and 1 for the reference, clipped; None unless learned."""
+    def relative(self, raw_return: float) -> float | None:
+        """0 for random play's return or less, and 1 for the reference; None unless learned."""
         if not self.learned or self.reference is None or self.random_returns is None:
             return None
         floor = self.random_returns.mean
-        return min(max((raw_return - floor) / (self.reference - floor), 0.0), 1.0)
+        return max((raw_return - floor) / (self.reference - floor), 0.0)
+
+    def normalise(self, raw_return: float) -> float | None:
+        """The relative return, clipped at 1."""
+        relative = self.relative(raw_return)
+        return None if relative is None else min(relative, 1.0)
 
 
 def heuristic_names(tasks: Sequence[TaskRecord]) -> list[str]:
@@ -136,11 +141,17 @@ class PolicyRecord(Schema):
 class TrialRecord(Schema):
     weights: Weights
     loss: float  # χ_T; 1 if training diverged
+    surplus: float = 0  # the mean relative return above 1, which χ_T leaves out
     covers: Coverage
     recipe: Recipe
     seed: int
     screening: bool = False  # with a cheaper learner than `recipe`
     steps: int = 0  # of the simulator
+
+    @property
+    def unclipped_loss(self) -> float:
+        """What the search minimises: 1 − the mean relative return."""
+        return self.loss - self.surplus
 
 
 class EarlyStop(Schema):

@@ -96,7 +96,7 @@ class Surrogate:
         trials = trials[-_TRIALS_FITTED:]
         self.tried = np.array([to_point(trial.weights, history.names) for trial, _ in trials])
         flags = np.array([[trial.screening, earlier] for trial, earlier in trials], dtype=float)
-        losses = np.array([trial.loss for trial, _ in trials])
+        losses = np.array([trial.unclipped_loss for trial, _ in trials])
         self._mean = losses.mean()
         self._scale = losses.std() or 1.0
 
