@@ -5,16 +5,25 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from blast_agent.core.adapting import DEFAULT_STEPS, Adapted, Limit
 from blast_agent.core.commit import compact
 from blast_agent.core.exported import additions
 from blast_agent.core.intake import DEFAULT_ROLLOUT_STEPS, Sources
 from blast_agent.core.promotion import Retrained
-from blast_agent.core.tasks import CopiedFactory, TaskEnvFactory, known_spaces, plan_task
+from blast_agent.core.tasks import (
+    CopiedFactory,
+    PlannedTask,
+    TaskEnvFactory,
+    known_spaces,
+    plan_task,
+)
 from blast_agent.core.tuning import Tuned, read_history
+from blast_agent.data.datasets import Dataset
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
 from blast_agent.errors import BlastError, FolderBusyError, ReadOnlyError, unknown
@@ -24,7 +33,7 @@ from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import waiting
 from blast_agent.recipe import PAPER
 from blast_agent.reporting.summary import Summary, problems_in, summarise, why_pending
-from blast_agent.runtime import consolidating
+from blast_agent.runtime import blending, consolidating
 from blast_agent.runtime.cluster import ray_workers
 from blast_agent.runtime.jobs import Jobs
 from blast_agent.runtime.lock import writer_of
@@ -218,18 +227,59 @@ class Memory:
             learners store them. By default their range tells.
         :param settings: Those of docs/settings.md.
         """
-        scheduler, supplies = self._scheduler, self._scheduler.supplies
-        resolved, methods = resolve(settings)
-        factory = self._env_factory or supplies.factory
+        resolved, _ = resolve(settings)
+        factory = self._env_factory or self._scheduler.supplies.factory
         planned = plan_task(name, env, task_params, reference, factory)
         sources = Sources(data, agent, vec_normalize, rollout_steps, trust_pickle, scaled_actions)
         if not any(
             one is not None for one in (data, agent, env, task_params, reference, resolved.budget)
         ):
             raise BlastError("give data, or an agent and an environment to roll it out in")
+        return self._add(planned, sources, settings)
+
+    def adapt(
+        self,
+        env: Any = None,
+        *,
+        name: str,
+        steps: int | str = DEFAULT_STEPS,
+        task_params: Mapping[str, Any] | None = None,
+        reference: float | None = None,
+        **settings: Any,
+    ) -> Adapted:
+        """Meet a new world with a blend of old tasks, learn on if need be, and add it as a task.
+
+        :param env: The world: an id, an `EnvDescription`, an environment or a function.
+        :param name: The task's name. A known name extends that task.
+        :param steps: The most steps to take, but for the last few episodes.
+        :param task_params: JSON that is stored with the task, and given to `env_factory`.
+        :param reference: The return to stop at, which also counts as 1. By default it stops at
+            0.9 of the references of the tasks that the world is most like.
+        :param settings: Those of docs/settings.md.
+        """
+        resolved, _ = resolve(settings)
+        factory = self._env_factory or self._scheduler.supplies.factory
+        planned = plan_task(name, env, task_params, reference, factory)
+        if planned.env is None:
+            raise BlastError("give the environment to adapt to")
+        steps = Limit.parse({"steps": steps}).steps
+        policy = self.policy()
+        with self._scheduler.reserved():  # so that no other process can make it lose its steps
+            with waiting(f"Adapting to {name!r}"):
+                done = blending.adapt(self._jobs(resolved), policy, planned, resolved, steps)
+            sources = Sources(Dataset(done.columns), None, None, 1, False, snapshots=done.snapshots)
+            task = self._add(planned, sources, settings)
+        if resolved.retrain == "boundary":
+            self.policy()
+        found = done.found
+        return Adapted(task, found.shares, found.mean_return, done.steps, done.learning_steps)
+
+    def _add(self, planned: PlannedTask, sources: Sources, settings: dict[str, Any]) -> TaskRecord:
+        scheduler, supplies = self._scheduler, self._scheduler.supplies
+        resolved, methods = resolve(settings)
         jobs = self._jobs(resolved)
         scheduler.finish_inbox()
-        with scheduler.command(), waiting(f"Adding {name!r}"):
+        with scheduler.command(), waiting(f"Adding {planned.task.name!r}"):
             added = additions(planned, sources, resolved, given(settings).keys())
             name = consolidating.add(jobs, added, methods)
             supplies.add_functions(methods.heuristics, {methods.pruner_name: methods.pruner})
@@ -299,9 +349,11 @@ class Memory:
         ray: str | None = None,
         **settings: Any,
     ) -> Tuned:
-        """Search for a better λ. One that wins selects the rows again and gives a new policy.
+        """Search for blends that improve old tasks, and then for a better λ.
 
-        :param trials: How many more trials to run.
+        What wins changes the rows and gives a new policy.
+
+        :param trials: How many more trials of λ to run, and episodes of blends for each task.
         :param minutes: Ends the search by then. Without `trials`, it uses all of that time.
         :param ray: The address of a Ray cluster to run the trials on.
         :param settings: Those of docs/settings.md, for this call alone.
@@ -314,13 +366,15 @@ class Memory:
         if not budget:
             raise BlastError("trials: give at least 1")
         jobs, retrying = self._jobs(resolved), self._scheduler.retrying
-        with self._scheduler.command(after_retraining=True), waiting("Searching for λ"):
+        with self._scheduler.command(after_retraining=True), waiting("Tuning"):
             retrying(partial(jobs.require_tunable, resolved))
             cluster_workers = resolved.workers if settings.get("workers") else None
             with ray_workers(ray, cluster_workers) if ray else nullcontext() as cluster:
                 retrying(partial(jobs.retrain_if_stale, resolved))
+                blends = retrying(partial(blending.improve_tasks, jobs, resolved, budget, deadline))
                 search = retrying(partial(jobs.search, resolved, budget, deadline, cluster))
-            return retrying(partial(jobs.adopt, resolved, search))
+            tuned = retrying(partial(jobs.adopt, resolved, search))
+        return replace(tuned, blends=blends, steps=tuned.steps + blends.steps)
 
     def compact(self) -> int:
         """Drop the pools' unselected rows for good, and return how many they were.

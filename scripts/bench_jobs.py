@@ -39,12 +39,13 @@ from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.runtime.registry import stop_all
 from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.learners import learned_state, learner_for, set_learned_state
 from blast_agent.selection.methods import resolve
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.records import Task
-from blast_agent.stream.definition import Learner, Stream, read_stream
-from blast_agent.stream.learners import learned_state, learner_for, set_learned_state
+from blast_agent.stream.definition import Stream, read_stream
 from blast_agent.stream.runner import run_stream
 
 EARTH = EnvDescription(id="Hopper-v5")

@@ -13,8 +13,8 @@ import numpy as np
 
 from blast_agent import EnvDescription
 from blast_agent.core.evaluation import returns_of
+from blast_agent.sb3.learner_config import Learner
 from blast_agent.settings import Settings
-from blast_agent.stream.definition import Learner
 
 WORLDS = {
     "earth": (EnvDescription(id="Hopper-v5"), 2500),
@@ -71,7 +71,7 @@ class RlTools:
 
 
 def ours(world, seed, algorithm=None):
-    from blast_agent.stream.learners import learner_for
+    from blast_agent.sb3.learners import learner_for
 
     settings = Settings(precision="fp32")
     return Sb3(learner_for(world.make, Learner(algorithm=algorithm), settings, MOST_STEPS, seed))

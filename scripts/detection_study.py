@@ -21,9 +21,9 @@ from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import Detector
 from blast_agent.detection.recognition import recognise
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.learners import learner_for
 from blast_agent.settings import Settings
-from blast_agent.stream.definition import Learner
-from blast_agent.stream.learners import learner_for
 
 SAC = Learner(algorithm="fast-sac")
 SMALL = SAC.updated(net_arch=(64, 64), batch_size=128, learning_rate=2e-3, gamma=0.98)

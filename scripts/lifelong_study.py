@@ -27,12 +27,13 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import Detector
 from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.learners import learner_for
 from blast_agent.seeds import derive
 from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Archived
-from blast_agent.stream.definition import Learner, Stream, StreamTask
-from blast_agent.stream.learners import learner_for
+from blast_agent.stream.definition import Stream, StreamTask
 from blast_agent.stream.runner import run_stream
 from blast_agent.stream.schedule import Schedule
 

@@ -22,9 +22,9 @@ from blast_agent.data.episodes import sample
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
 from blast_agent.detection.worlds import worlds_differ
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.learners import learner_for
 from blast_agent.settings import Settings
-from blast_agent.stream.definition import Learner
-from blast_agent.stream.learners import learner_for
 
 STEPS = 24_000
 LENGTHS = (1000, 2000, 5000, 10_000)

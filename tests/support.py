@@ -35,8 +35,8 @@ TINY = {"cloning_updates": 5, "updates": 2, "episodes": 2, "restarts": 0}
 class Slider(gym.Env):
     """Bring a point to 5. Its units are far from normalised and it can fall off either end."""
 
-    def __init__(self, gain=1.0, discrete=False, keyed=False):
-        self.gain, self.discrete, self.keyed = gain, discrete, keyed
+    def __init__(self, gain=1.0, discrete=False, keyed=False, wind=0.0):
+        self.gain, self.discrete, self.keyed, self.wind = gain, discrete, keyed, wind
         box = spaces.Box(-50, 50, (1 if keyed else 2,), np.float64)
         keys = ("observation", "achieved_goal", "desired_goal")
         self.observation_space = spaces.Dict([(key, box) for key in keys]) if keyed else box
@@ -57,7 +57,7 @@ class Slider(gym.Env):
     def step(self, action):
         push = action - 1 if self.discrete else (action[0] - 1) / 2
         self.x += 0.15 * (self.gain < 0)  # gives a reversed slider away, as gravity does a planet
-        self.x += 0.4 * self.gain * float(push) + self.np_random.normal(0, 0.02)
+        self.x += 0.4 * self.gain * float(push) + self.wind + self.np_random.normal(0, 0.02)
         return self._observe(), 2.5 - abs(self.x - 5), bool(abs(self.x - 5) > 2.5), False, {}
 
     def compute_reward(self, achieved_goal, desired_goal, info):

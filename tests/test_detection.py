@@ -27,10 +27,10 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.detection.detector import Detector
 from blast_agent.detection.recognition import recognise
 from blast_agent.detection.signs import SHIFT, Contrast, PredictionErrors, signs_in
+from blast_agent.sb3.learners import learner_for
 from blast_agent.store.folder import RunFolder
 from blast_agent.stream import runner
 from blast_agent.stream.definition import Stream
-from blast_agent.stream.learners import learner_for
 from blast_agent.stream.runner import run_stream
 from blast_agent.stream.schedule import Schedule, World
 

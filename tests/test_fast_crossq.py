@@ -16,9 +16,9 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.envs.description import EnvDescription
 from blast_agent.numpy_mlp import NumpyMlp
 from blast_agent.sb3.fast_crossq import _ERROR_CLIP, _UPDATES_TO_FULL_CAUTION, coloured_noise
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.learners import learner_for
 from blast_agent.settings import Settings
-from blast_agent.stream.definition import Learner
-from blast_agent.stream.learners import learner_for
 
 
 def small(env=None, policy="MlpPolicy", **options):

@@ -166,7 +166,7 @@ def belief_against_habit():
     policy = next(ActorTraining(tasks, SPACES, recipe).candidates(lambda *_: None))
     rows = steps(0, 1.8, 2)
     history = history_after(rows.observations, SPACES.encode_actions(rows.actions))
-    state = (np.hstack([history, np.zeros((1000, 2), np.float32)]),)
+    state = (np.hstack([history, np.zeros((1000, 5), np.float32)]),)  # five worlds
     return policy.believed(policy.predict(rows.next_observations, state)[1])["a"].mean()
 
 

@@ -25,11 +25,11 @@ from support import (
 from blast_agent import BlastCallback, EnvDescription, FastSAC, Memory
 from blast_agent.callbacks.recording import StreamVisit
 from blast_agent.runtime.registry import scheduler_of
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.learners import learned_state, learner_for
 from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.stream.checkpoints import CheckpointCallback, read_checkpoint, restore
-from blast_agent.stream.definition import Learner
-from blast_agent.stream.learners import learned_state, learner_for
 
 STREAM = """
 env = "Pendulum-v1"

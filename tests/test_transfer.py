@@ -8,9 +8,9 @@ from stable_baselines3.common.monitor import Monitor
 from support import cli_json, make_slider
 
 from blast_agent import BlastCallback
+from blast_agent.sb3 import learners
+from blast_agent.sb3.learner_config import Learner
 from blast_agent.settings import Settings
-from blast_agent.stream import learners
-from blast_agent.stream.definition import Learner
 from blast_agent.stream.transfer import begin
 
 

@@ -17,6 +17,7 @@ from blast_agent.errors import BlastError
 _COMMANDS: dict[str, tuple[Command, Callable[[], list[Parameter]]]] = {
     "run": (running.run, running.flags),
     "add": (storing.add, lambda: setting_flags(without=["local_policy", "eval_every"])),
+    "adapt": (storing.adapt, lambda: setting_flags(without=["local_policy", "eval_every"])),
     "consolidate": (storing.consolidate, lambda: setting_flags(["heuristics", "pruner"])),
     "retrain": (improving.retrain, lambda: training_flags(without=["trials"])),
     "tune": (improving.tune, lambda: training_flags(without=["pruner"])),

@@ -1,8 +1,9 @@
-"""The commands that train a memory policy and search for λ."""
+"""The commands that train a memory policy and search for blends and λ."""
 
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Option
@@ -65,7 +66,7 @@ def tune(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Search for a better λ; one that wins reselects the rows and gives a new policy."""
+    """Search for blends that improve old tasks, then for a better λ. A win gives a new policy."""
     from blast_agent.settings import DEFAULT_TRIALS
 
     settings = parsed_settings(flags)
@@ -75,10 +76,13 @@ def tune(
     with opened(folder, env_factory) as memory, redirect_stdout(sys.stderr):
         tuned = memory.tune(minutes=minutes, ray=ray, **settings)
     outcome = {"adopted": tuned.adopted, "reason": tuned.reason, "simulator_steps": tuned.steps}
+    assert tuned.blends is not None
+    improved = ", ".join(tuned.blends.adopted) or "no task"
     show(
-        memory.status() | outcome,
+        memory.status() | outcome | {"blends": asdict(tuned.blends)},
         as_json,
-        f"{len(tuned.trials)} trials took {tuned.steps:,} simulator steps.",
+        f"Blends and {len(tuned.trials)} trials of λ took {tuned.steps:,} simulator steps.",
+        f"Blends improved {improved}: {tuned.blends.reason}.",
         f"A new λ was {'' if tuned.adopted else 'not '}adopted: {tuned.reason}.",
     )
 

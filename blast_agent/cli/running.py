@@ -15,7 +15,8 @@ _TASK_KEYS = ("gravity", "mass", "friction", "steps")
 
 
 def flags() -> list[Parameter]:
-    from blast_agent.stream.definition import Learner, Stream
+    from blast_agent.sb3.learner_config import Learner
+    from blast_agent.stream.definition import Stream
 
     fields, each_task = Stream.model_fields, " One value, or one for each task with commas."
     return [

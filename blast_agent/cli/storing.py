@@ -11,6 +11,10 @@ from blast_agent.cli.options import EnvFactory, Folder, Json, PolicyId, listed, 
 from blast_agent.cli.output import show
 from blast_agent.errors import BlastError
 
+_Name = Annotated[str, Option(help="The task's name. A known name extends that task.")]
+_Gravity = Annotated[str | None, Option(help="A name, or m/s².")]
+_Scale = Annotated[float | None, Option(help="A scale.")]
+
 
 def add(
     folder: Folder,
@@ -19,13 +23,13 @@ def add(
         Argument(help="HDF5, .npz, CSV, Parquet, a Minari folder, minari:ID or a replay buffer."),
     ] = None,
     *,
-    name: Annotated[str, Option(help="The task's name. A known name extends that task.")],
+    name: _Name,
     env: Annotated[
         str | None, Option(metavar="ID", help="The Gymnasium id to measure it on.")
     ] = None,
-    gravity: Annotated[str | None, Option(help="A name, or m/s².")] = None,
-    mass: Annotated[float | None, Option(help="A scale.")] = None,
-    friction: Annotated[float | None, Option(help="A scale.")] = None,
+    gravity: _Gravity = None,
+    mass: _Scale = None,
+    friction: _Scale = None,
     agent: Annotated[
         Path | None, Option(help="A saved SB3 model. Without one, CQL is fitted first.")
     ] = None,
@@ -73,6 +77,42 @@ def add(
             **parsed_settings(flags),
         )
     show(memory.status(), as_json)
+
+
+def adapt(
+    folder: Folder,
+    *,
+    name: _Name,
+    env: Annotated[str, Option(metavar="ID", help="The Gymnasium id of the new world.")],
+    gravity: _Gravity = None,
+    mass: _Scale = None,
+    friction: _Scale = None,
+    steps: Annotated[str, Option(metavar="N", help="The most steps to take.")] = "50k",
+    reference: Annotated[
+        float | None, Option(help="The return to stop at, which also counts as 1.")
+    ] = None,
+    env_factory: EnvFactory = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Meet a new world with a blend of old tasks, learn on if need be, and add it as a task."""
+    from blast_agent.envs.description import EnvDescription
+    from blast_agent.reporting.tables import blend_text, raw_return
+    from blast_agent.schema import given
+
+    physics = given({"gravity": gravity, "mass": mass, "friction": friction})
+    world = EnvDescription.parse({"id": env, **physics})
+    with opened(folder, env_factory) as memory:
+        adapted = memory.adapt(
+            world, name=name, steps=steps, reference=reference, **parsed_settings(flags)
+        )
+    outcome = {key: value for key, value in vars(adapted).items() if key != "task"}
+    show(
+        memory.status() | {"adapted": outcome},
+        as_json,
+        f"The best blend, {blend_text(adapted.blend)}, earned {raw_return(adapted.blend_return)}.",
+        f"Adapting took {adapted.steps:,} steps, {adapted.learning_steps:,} of them in learning.",
+    )
 
 
 def consolidate(

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from blast_agent.comparison.sources import source_digest
 from blast_agent.errors import BlastError, unknown
+from blast_agent.sb3.learner_config import Learner
 from blast_agent.selection.methods import Methods, resolve
 from blast_agent.selection.pruners import uniform
 from blast_agent.settings import HEURISTIC_NAMES, Settings
-from blast_agent.stream.definition import Learner
 
 EWC_STRENGTH = 10_000.0
 _EWC = {"start": "carry", "ewc": EWC_STRENGTH}

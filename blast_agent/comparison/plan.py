@@ -73,7 +73,7 @@ class Existing:
             settings = catalog.settings
         if not tasks:
             raise BlastError(f"{path} holds no task yet")
-        visit_count = sum(task.revision for task in tasks)
+        visit_count = sum(task.revision - task.blends_adopted for task in tasks)
         if len(archive) != visit_count:  # an archive that lacks some visits is of no use
             archive = []
         return cls(path, tasks, archive, settings, factory)

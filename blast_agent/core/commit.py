@@ -9,6 +9,7 @@ import numpy as np
 
 from blast_agent.core import loop
 from blast_agent.core.budget import Shrunk, enforce_budget
+from blast_agent.core.consolidation import UNSAVED_POOL
 from blast_agent.core.experience import Experience
 from blast_agent.core.promotion import Evaluated
 from blast_agent.core.training import TrainingJob
@@ -167,8 +168,14 @@ def promote(
     if catalog.budget:
         catalog.forget_old_policies()
     catalog.set("weights", record.weights)
-    for task in job.records:
-        catalog.put_task(task, candidate.kept[task.name])
+    has_new_pools = any(task.pool == UNSAVED_POOL for task in job.records)
+    for task in job.tasks:
+        stored = task.record
+        if stored.pool == UNSAVED_POOL:  # a blend has labelled it anew
+            stored = stored.updated(pool=catalog.arrays.save_rows(task.pool))
+        catalog.put_task(stored, candidate.kept[stored.name])
+    if has_new_pools:
+        enforce_budget(catalog, job.recipe)
 
     steps = [catalog.steps]
     if live := catalog.latest_measurement("live_learner"):

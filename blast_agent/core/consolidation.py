@@ -170,13 +170,16 @@ def redescribed(experience: Experience) -> Revision:
     )
 
 
+def score_quartiles(pool: Transitions) -> dict[str, Any]:
+    return {name: np.percentile(s, [25, 50, 75]).tolist() for name, s in pool.scores.items()}
+
+
 def describe_task(
     experience: Experience, sampled: Sample, labelled: Labelled, pool: Transitions, check: EnvCheck
 ) -> TaskRecord:
     """The new revision's record."""
     settings = experience.settings
     earlier = experience.earlier.record if experience.earlier else None
-    quartiles = {name: np.percentile(s, [25, 50, 75]).tolist() for name, s in pool.scores.items()}
     return TaskRecord(
         **_told(experience),
         revision=(earlier.revision if earlier else 0) + experience.pieces,
@@ -186,7 +189,7 @@ def describe_task(
         episodes_seen=sampled.episodes_seen,
         pool=UNSAVED_POOL,
         heuristics=tuple(pool.scores),
-        score_quartiles=quartiles,
+        score_quartiles=score_quartiles(pool),
         pruner=experience.methods.pruner_name,
         seed=settings.seed,
         window=settings.rows_per_window,
@@ -199,4 +202,6 @@ def describe_task(
         episode_steps=episode_steps(experience),
         signature=check.signature or (earlier.signature if earlier else ()),
         split_from=earlier.split_from if earlier else experience.split_from,
+        blend=labelled.blend,
+        blends_adopted=earlier.blends_adopted if earlier else 0,
     )

@@ -120,6 +120,7 @@ def restore_to_files(
         pool = replace(pool, probe_actions=probes)
     record = record.updated(
         revision=1,
+        blends_adopted=0,
         rows_kept=len(pool),
         pool_rows=len(pool),
         heuristics=tuple(name for name in record.heuristics if name in scores),

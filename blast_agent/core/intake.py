@@ -1,6 +1,7 @@
 """Whatever `Memory.add` is given, checked and put into one form."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class Sources:
     rollout_steps: int
     trust_pickle: bool
     scaled_actions: bool | None = None
+    snapshots: Sequence[Snapshot] = ()  # from `adapt`, in place of `agent`
 
     def dataset(self) -> Dataset | None:
         """`data`, which is read now unless it has been."""
@@ -139,7 +141,7 @@ def gather(
         settings,
         methods,
         rows=to_transitions(dataset.columns, spaces, time_limit) if dataset else None,
-        snapshots=[Snapshot(0, agent)] if agent else [],
+        snapshots=[Snapshot(0, agent)] if agent else sources.snapshots,
         env=TaskEnv(task.name, env, spaces, settings.episode_seconds) if env else None,
         rollout_steps=0 if dataset else sources.rollout_steps,
         earlier=earlier,

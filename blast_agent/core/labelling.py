@@ -16,7 +16,7 @@ from blast_agent.progress import report_progress
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.agent import Agent
 from blast_agent.selection.probes import probe, spread_of
-from blast_agent.store.records import TaskRecord
+from blast_agent.store.records import Blend, TaskRecord
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Labelled:
     baselines: Baselines
     choosing_return: float | None
     state_log: StateLog | None = None
+    blend: Blend | None = None  # if the actions are a blend's
 
 
 def fit_agent(
@@ -49,7 +50,7 @@ def fit_agent(
     return training.agent()
 
 
-def _with_labels(
+def with_labels(
     rows: Transitions, agent: Agent, spread: Sequence[float], probes: int
 ) -> Transitions:
     actions = agent.act(rows.observations)
@@ -87,7 +88,7 @@ def label(
     pool = sampled.rows
     spread = spread_of(pool, experience.spaces)
     probes = settings.probes_for(sampled.keep, experience.spaces.motors) if any(spread) else 0
-    pool = _with_labels(pool, agent, spread, probes)
+    pool = with_labels(pool, agent, spread, probes)
     return Labelled(pool, agent, spread, found, choosing_return, state_log)
 
 
@@ -106,8 +107,10 @@ def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision)
     parts = [sampled.old] if sampled.old else []
     if sampled.new:
         probes = earlier.pool.probe_actions.shape[1]
-        parts.append(_with_labels(sampled.new, agent, spread, probes))
+        parts.append(with_labels(sampled.new, agent, spread, probes))
     env, settings = experience.env, experience.settings
     record = baselines.with_baselines(earlier.record, earlier.pool, env, settings)
     pool = Transitions.concatenate(parts)
-    return Labelled(pool, agent, spread, Baselines.of(record), record.choosing_return)
+    return Labelled(
+        pool, agent, spread, Baselines.of(record), record.choosing_return, blend=record.blend
+    )

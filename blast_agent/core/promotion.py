@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from blast_agent.core.evaluation import play_tasks, steps_in
-from blast_agent.core.retention import PROMOTION_MARGIN, beats, relative, regressions
+from blast_agent.core.retention import PROMOTION_MARGIN, beats, regressions, relative
 from blast_agent.core.training import Candidate, TrainingJob
 from blast_agent.core.workers import Workers
 from blast_agent.policy.memory_policy import MemoryPolicy

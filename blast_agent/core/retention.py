@@ -23,6 +23,12 @@ def normalised(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> d
     return {name: min(score, 1.0) for name, score in relative(returns, tasks).items()}
 
 
+def imitated(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> dict[str, float]:
+    """The share that a policy reaches of what each task's rows teach, clipped at 1."""
+    scores = {t.name: t.imitated(returns[t.name].mean) for t in tasks if t.name in returns}
+    return {name: score for name, score in scores.items() if score is not None}
+
+
 def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
     """The offline stand-in for a return: the share of the local actions' variance explained."""
     own = policy.spaces.encode_actions(policy.act_on(rows))

@@ -9,7 +9,7 @@ from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.consolidation import selection_rng
 from blast_agent.core.evaluation import Environments, play_tasks, steps_in, try_out
 from blast_agent.core.experience import Revision
-from blast_agent.core.retention import forgetting_loss, imitation, normalised
+from blast_agent.core.retention import forgetting_loss, imitated, imitation
 from blast_agent.data.episodes import windows
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 GOOD_ENOUGH_LOSS = 0.03
 _STAND_IN_ROWS = 4096
+_QUICK_CHECK_EPISODES = 30  # enough to see a fast gait that fails in one episode of eight
 _LEAST_KNOWN_TASKS = 3  # with fewer, starting from the last policy would save little
 _REPAIRS = 2  # further trainings of a continued policy, on the tasks where it falls short
 _LOSS_FOR_SCRATCH = 0.1  # above it, a continued policy gives way to one from scratch
@@ -149,8 +150,8 @@ class TrainingJob:
         return estimates
 
     def loss(self, returns: Mapping[str, Returns]) -> float:
-        """χ_T; 1 if nothing could be measured."""
-        loss = forgetting_loss(normalised(returns, self.records))
+        """How far a policy falls short of what the rows teach; 1 if nothing could be measured."""
+        loss = forgetting_loss(imitated(returns, self.records))
         return 1.0 if loss is None else loss
 
 
@@ -175,8 +176,10 @@ def _require_windows(job: TrainingJob) -> None:
             )
 
 
-def _choosing_returns(job: TrainingJob, policy: MemoryPolicy) -> dict[str, Returns]:
-    episodes = job.episodes(CHOOSING_EPISODES)
+def _choosing_returns(
+    job: TrainingJob, policy: MemoryPolicy, episodes: int = CHOOSING_EPISODES
+) -> dict[str, Returns]:
+    episodes = job.episodes(episodes)
     return play_tasks(policy, job.environments, episodes, derive(job.seed, "checkpoint"))
 
 
@@ -197,8 +200,9 @@ def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, "T
 def train(job: TrainingJob, weights: Weights | None) -> Candidate:
     """Train on the rows that `weights` select or else on those already kept.
 
-    Policies of equal training loss can settle into different gaits, so one that falls short gets
-    brief warm restarts, and the best is kept.
+    A large body first gets a small one's training, which often suffices. Policies of equal training
+    loss can settle into different gaits, so one that falls short gets brief warm restarts, and the
+    best is kept.
     """
     from blast_agent.offline.training import ActorTraining, Training, TransformerTraining
 
@@ -206,6 +210,7 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
         _require_windows(job)
     try_out(job.environments)
     played: dict[MemoryPolicy, dict[str, Returns]] = {}
+    steps = 0
 
     def best() -> MemoryPolicy:
         return min(played, key=lambda policy: job.loss(played[policy]))
@@ -219,24 +224,30 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
         else:
             previous = job.previous.policy if job.previous else None
             training = ActorTraining(tasks, job.spaces, job.recipe, previous)
+            if job.measurable and job.recipe.anchor and training.quick_share < 1:
+                *_, quick = training.candidates(report_progress, training.quick_share)
+                returns = _choosing_returns(job, quick, _QUICK_CHECK_EPISODES)
+                steps = steps_in(returns)
+                if job.loss(returns) <= GOOD_ENOUGH_LOSS:
+                    return Candidate(quick, kept, steps, imitated(returns, job.records))
         policies = list(training.candidates(report_progress))
         if not job.measurable or (len(policies) == 1 and not job.recipe.restarts):
-            return Candidate(policies[-1], kept)
+            return Candidate(policies[-1], kept, steps)
         for policy in reversed(policies):  # so that the later of two equal policies wins
             played[policy] = _choosing_returns(job, policy)
         for _ in range(job.recipe.restarts):
             if isinstance(training, ActorTraining) and job.loss(played[best()]) > GOOD_ENOUGH_LOSS:
                 policy = training.restart(report_progress)
                 played[policy] = _choosing_returns(job, policy)
-    steps = sum(map(steps_in, played.values()))
-    return Candidate(best(), kept, steps, normalised(played[best()], job.records))
+    steps += sum(map(steps_in, played.values()))
+    return Candidate(best(), kept, steps, imitated(played[best()], job.records))
 
 
 def _train_and_score(job: TrainingJob, weights: Weights | None) -> Candidate:
     candidate = train(job, weights)
     if job.measurable and not candidate.scores:  # a budget is shared out by them
         returns = _choosing_returns(job, candidate.policy)
-        steps, scores = candidate.steps + steps_in(returns), normalised(returns, job.records)
+        steps, scores = candidate.steps + steps_in(returns), imitated(returns, job.records)
         candidate = replace(candidate, steps=steps, scores=scores)
     return candidate
 

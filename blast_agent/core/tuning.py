@@ -10,7 +10,7 @@ from typing import Self
 
 from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.evaluation import play_task, steps_in
-from blast_agent.core.retention import relative, surplus
+from blast_agent.core.retention import normalised, relative, retention, surplus
 from blast_agent.core.training import GOOD_ENOUGH_LOSS, Candidate, TrainingJob, train
 from blast_agent.core.workers import Workers
 from blast_agent.errors import DivergedError
@@ -35,6 +35,15 @@ _TRIALS_PER_LARGER_ROUND = 24  # rounds grow, so that fitting the GP stays a sma
 
 
 @dataclass(frozen=True)
+class Blended:
+    """The outcome of a search over blends."""
+
+    adopted: dict[str, dict[str, float]]  # the shares of each improved task's blend
+    reason: str
+    steps: int = 0  # of the simulator
+
+
+@dataclass(frozen=True)
 class Tuned:
     """What `Memory.tune` returns."""
 
@@ -42,7 +51,8 @@ class Tuned:
     weights: Weights  # in force afterwards
     adopted: bool
     reason: str
-    steps: int = 0  # of the simulator
+    steps: int = 0  # of the simulator, in both searches
+    blends: Blended | None = None
 
 
 def obstacle(job: TrainingJob) -> str | None:
@@ -107,7 +117,7 @@ def run_trials(
         returns = {name: next(results) for name in job.environments} if candidate else {}
         trial = TrialRecord(
             weights=weights,
-            loss=job.loss(returns),
+            loss=1 - (retention(normalised(returns, job.records)) or 0),
             surplus=surplus(relative(returns, job.records)),
             covers=coverage_of(job.records),
             recipe=job.recipe,

@@ -20,7 +20,8 @@ from blast_agent.offline.learners import create_learner
 from blast_agent.offline.networks import annealed_updates, mlp_arrays
 from blast_agent.offline.transformer_training import Transformer
 from blast_agent.offline.vision_training import encode_rows, fit_vision
-from blast_agent.policy.belief import UNLEARNED
+from blast_agent.offline.worlds_between import worlds_of
+from blast_agent.policy.belief import CHANGE_UNIT, UNLEARNED, WORLDS
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.policy.vision import encode_images
@@ -52,8 +53,11 @@ class Training(ABC):
         self._task_names = tuple(tasks)
         self._tasks = list(tasks.values())
         effort = sum(task.effort for task in self._tasks) / len(tasks)
-        self._cloning_updates = round(effort * recipe.cloning_for(len(tasks), spaces.motors))
-        main_updates = self._cloning_updates or recipe.updates
+        usual_updates = recipe.cloning_for(len(tasks), spaces.motors)
+        self._cloning_updates = round(effort * usual_updates)
+        # A large body gets more cloning, which only its actor needs, and not every actor.
+        self.quick_share = recipe.cloning_for(len(tasks)) / max(usual_updates, 1) or 1
+        main_updates = self.quick_share * self._cloning_updates or recipe.updates
         self._pretraining_updates = math.ceil(_PRETRAINING_SHARE * main_updates)
 
         self._frozen_arrays: dict[str, Array] = {}
@@ -142,6 +146,11 @@ class ActorTraining(Training):
             unlearned = np.array([task.unlearned for task in self._tasks], np.float32)
             if unlearned.any():
                 self._frozen_arrays[UNLEARNED] = unlearned
+            learned = unlearned == 0
+            if learned.sum() > 1 and CHANGE_UNIT in self._frozen_arrays and not spaces.discrete:
+                self._frozen_arrays[WORLDS] = worlds_of(
+                    self._frozen_arrays, self._rows_by_task, spaces.seen, learned
+                )
 
     def candidates(self, progress: Progress, share: float = 1) -> Iterator[MemoryPolicy]:
         """As `Training.candidates`, for `share` of the recipe's updates."""

@@ -1,4 +1,6 @@
-"""The belief: the probability of each task, updated by Bayes' rule at every step of an episode.
+"""The belief: the probability of each world, updated by Bayes' rule at every step of an episode.
+
+The worlds are the tasks, and blends of neighbouring tasks, whose dynamics lie between theirs.
 
 Two networks judge the last step. A classifier names its task directly. A predictor models each
 task's dynamics, and so gives the likelihood of the change in the observation.
@@ -19,8 +21,10 @@ PREDICTOR = "predictor_"
 CHANGE_UNIT = f"{PREDICTOR}unit"  # the typical size of each feature's change in one step
 BELIEF_FLOOR = "belief_floor"
 UNLEARNED = "belief_unlearned"  # 1 for each task that was never learned, if there are any
+WORLDS = "belief_worlds"  # (worlds, tasks) shares, the tasks first. Without it they are the worlds
 
 BELIEF_HIDDEN = (128, 128)  # of both networks
+SHARES_BETWEEN = (0.25, 0.5, 0.75)  # of one task, in the worlds between it and a neighbour
 
 # Each network's odds against a task are capped, so that one unusual step cannot decide.
 _MAX_LOG_ODDS = math.log(50)
@@ -31,6 +35,9 @@ _CLASSIFIER_WEIGHT = 0.3
 # start more than the classifier can give it, and at each step more than a gait can.
 _UNLEARNED_AT_START = 8.0
 _UNLEARNED_AT_STEP = 2.0
+# Likewise against a world between tasks, so that the known ones win when the evidence is even.
+_BETWEEN_AT_START = 2.0
+_BETWEEN_AT_STEP = 0.1
 _SWITCHING_SHARE = 0.04  # of an episode, for the belief to move to another task
 _LOWEST_FLOOR = 1e-30  # a switch takes 18 steps
 _HIGHEST_FLOOR = 1e-6  # a switch takes 4 steps
@@ -38,15 +45,18 @@ _MIN_LOG_SCALE = -6
 _MAX_LOG_SCALE = 2
 
 
-def log_likelihoods(predicted: Any, change: Any, xp: Any = np) -> Any:
+def log_likelihoods(predicted: Any, change: Any, xp: Any = np, worlds: Any = None) -> Any:
     """(N, tasks) log-likelihoods of a (N, feature_size) change, up to a constant.
 
     `predicted` is (N, (1 + tasks) × feature_size): a log scale that the tasks share, then each
-    task's mean. The distribution is Student's t with 3 degrees of freedom.
+    task's mean. The distribution is Student's t with 3 degrees of freedom. With `worlds`, the
+    result is (N, worlds), and each world's mean blends those of its tasks.
     """
     feature_size = change.shape[1]
     task_count = predicted.shape[1] // feature_size - 1
     means = predicted[:, feature_size:].reshape(-1, task_count, feature_size)
+    if worlds is not None:
+        means = worlds @ means
     log_scale = predicted[:, None, :feature_size].clip(_MIN_LOG_SCALE, _MAX_LOG_SCALE)
     errors = (change[:, None] - means) / xp.exp(log_scale)
     return (-2 * xp.log1p(errors * errors / 3) - log_scale).sum(2)
@@ -56,31 +66,42 @@ def _capped_log_odds(logits: Any, xp: Any) -> Any:
     return (logits - xp.amax(logits, 1)[:, None]).clip(min=-_MAX_LOG_ODDS)
 
 
-def task_log_odds(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any = np) -> Any:
-    """(N, tasks) log-odds of each task given the last step, from the classifier and predictor."""
+def world_log_odds(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any = np) -> Any:
+    """(N, worlds) log-odds of each world given the last step, from the classifier and predictor."""
     log_odds = _log_odds_of_step(arrays, features, history, xp)
-    if UNLEARNED not in arrays:
-        return log_odds
-    has_step = history[:, -1:]
-    handicap = has_step * _UNLEARNED_AT_STEP + (1 - has_step) * _UNLEARNED_AT_START
-    return log_odds - handicap * arrays[UNLEARNED]
+    has_step, worlds = history[:, -1:], arrays.get(WORLDS)
+    if worlds is not None:
+        handicap = has_step * _BETWEEN_AT_STEP + (1 - has_step) * _BETWEEN_AT_START
+        log_odds = log_odds - handicap * (xp.amax(worlds, 1) < 1)
+    if UNLEARNED in arrays:
+        unlearned = arrays[UNLEARNED] if worlds is None else worlds @ arrays[UNLEARNED]
+        handicap = has_step * _UNLEARNED_AT_STEP + (1 - has_step) * _UNLEARNED_AT_START
+        log_odds = log_odds - handicap * unlearned
+    return log_odds
 
 
 def _log_odds_of_step(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -> Any:
-    inputs = history_inputs(features, history, xp)
+    inputs, worlds = history_inputs(features, history, xp), arrays.get(WORLDS)
     from_classifier = _capped_log_odds(mlp_forward(arrays, inputs, CLASSIFIER), xp)
     if CHANGE_UNIT not in arrays:  # no predictor was trained, as with a single task
         return from_classifier
+    if worlds is not None:  # a step between two tasks may look like either's
+        from_classifier = xp.log((xp.exp(from_classifier) @ xp.ceil(worlds).T).clip(max=1))
 
     feature_size = features.shape[1]
     change = inputs[:, feature_size : 2 * feature_size] / arrays[CHANGE_UNIT]
     predicted = mlp_forward(arrays, history[:, :-1], PREDICTOR)
-    from_predictor = _capped_log_odds(log_likelihoods(predicted, change, xp), xp)
+    from_predictor = _capped_log_odds(log_likelihoods(predicted, change, xp, worlds), xp)
 
     # The classifier alone at an episode's start; then predictor + weight × classifier.
     has_step = history[:, -1:]
     correction = from_predictor - (1 - _CLASSIFIER_WEIGHT) * from_classifier
     return from_classifier + has_step * correction
+
+
+def task_shares(arrays: Mapping[str, Any], belief: Any) -> Any:
+    """(N, tasks): the blend that a (N, worlds) belief expects."""
+    return belief @ arrays[WORLDS] if WORLDS in arrays else belief
 
 
 def belief_floor(episode_steps: int) -> Array:
@@ -94,7 +115,7 @@ def belief_floor(episode_steps: int) -> Array:
 
 
 def updated_belief(belief: Any, log_odds: Any, floor: Any, xp: Any = np) -> Any:
-    """Bayes' rule on (N, tasks) arrays. All zeros, as at an episode's start, is a uniform prior."""
+    """Bayes' rule on (N, worlds) arrays. All zeros, as at an episode's start, is uniform."""
     prior = belief.clip(min=floor)  # not belief + floor: ONNX optimises so small an addition away
     joint = prior * xp.exp(log_odds)
     return joint / joint.sum(1)[:, None]

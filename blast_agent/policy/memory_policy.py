@@ -19,7 +19,15 @@ from blast_agent.data.transitions import (
     rows_of,
 )
 from blast_agent.errors import BlastError, unknown
-from blast_agent.policy.belief import BELIEF_FLOOR, BELIEF_HIDDEN, task_log_odds, updated_belief
+from blast_agent.policy.belief import (
+    BELIEF_FLOOR,
+    BELIEF_HIDDEN,
+    SHARES_BETWEEN,
+    WORLDS,
+    task_shares,
+    updated_belief,
+    world_log_odds,
+)
 from blast_agent.policy.network import actor_inputs, history_after, history_before, mlp_forward
 from blast_agent.policy.own_units import in_own_units
 from blast_agent.policy.vision import encode_images, vision_layers
@@ -27,6 +35,7 @@ from blast_agent.recipe import Context, Recipe
 from blast_agent.task_names import spelled_as
 
 _TOLD = "told"  # the arrays of the actor that `for_task` uses, if it is a second one
+_NEGLIGIBLE_SHARE = 1e-6
 _FLOAT_BYTES = 4
 _HEADER_BYTES = 256  # for the names and shapes of one layer's arrays
 
@@ -49,6 +58,7 @@ class MemoryPolicy:
         each layer; also the arrays of the belief and of the convolutions, if it has them.
     :param id: Its number in the run folder's catalog, once it is stored.
     :param task: The task that `for_task` told it.
+    :param blend: The share of each task that `for_blend` told it.
     """
 
     spaces: Spaces
@@ -57,6 +67,7 @@ class MemoryPolicy:
     arrays: Mapping[str, Any]
     id: int | None = None
     task: str | None = None
+    blend: Mapping[str, float] | None = None
     _own: _OwnState = field(default_factory=_OwnState, init=False, repr=False)
 
     def predict(
@@ -124,7 +135,25 @@ class MemoryPolicy:
             raise BlastError(unknown("task", task, self.tasks))
         if told := nested_columns(self.arrays).get(_TOLD):
             return MemoryPolicy(self.spaces, "task", self.tasks, told, self.id, task)
-        return replace(self, task=task)
+        return replace(self, task=task, blend=None)
+
+    def for_blend(self, shares: Mapping[str, float]) -> "MemoryPolicy":
+        """A copy whose action is a weighted mean of those that it takes in several tasks.
+
+        :param shares: The weight of each task by name. They sum to 1.
+        """
+        told = self.for_task(max(shares, key=lambda task: shares[task]))
+        return replace(told, blend={task: share for task, share in shares.items() if share})
+
+    def neighbours(self, task: str) -> list[str]:
+        """The other tasks, from the nearest in the tree that the worlds between tasks form."""
+        order = [self.tasks.index(task)]
+        if WORLDS in self.arrays:
+            linked = self.arrays[WORLDS].T @ self.arrays[WORLDS] > 0
+            for known in order:  # a breadth-first search: the list grows as it is read
+                order += [int(i) for i in np.flatnonzero(linked[known]) if i not in order]
+        unlinked = [i for i in reversed(range(len(self.tasks))) if i not in order]
+        return [self.tasks[i] for i in order[1:] + unlinked]
 
     @property
     def takes_task(self) -> bool:
@@ -139,21 +168,21 @@ class MemoryPolicy:
         return self.for_task(task) if self.context == "task" else replace(self)
 
     def believed(self, state: tuple[Array, ...]) -> dict[str, Array]:
-        """The probability that the policy gives to each task.
+        """The probability that the policy gives to each task. A world between two is shared out.
 
         :param state: A state that `predict` returned.
         :return: (N,) probabilities by task name; empty unless `context="belief"`.
         """
         if self.context != "belief":
             return {}
-        belief = state[0][:, self._history_size :]
+        belief = task_shares(self.arrays, state[0][:, self._history_size :])
         return dict(zip(self.tasks, belief.T, strict=True))
 
     @property
     def state_size(self) -> int:
         """A state holds the history, followed by the belief if `context="belief"`."""
         if self.context == "belief":
-            return self._history_size + len(self.tasks)
+            return self._history_size + len(self.arrays.get(WORLDS, self.tasks))
         return self._history_size
 
     def act_on(self, rows: Transitions) -> Array:
@@ -170,19 +199,45 @@ class MemoryPolicy:
         features = self._features(observations, xp)
         history = state[:, : self._history_size]
         belief = state[:, self._history_size :]  # has no columns in other contexts
-        if self.context == "belief" and self.task is not None:
-            task = belief = self._task_one_hot(xp) * xp.ones_like(belief)
-        elif self.context == "belief":
-            log_odds = task_log_odds(self.arrays, features, history, xp)
+        if self.context == "belief" and self.task is None:
+            log_odds = world_log_odds(self.arrays, features, history, xp)
             belief = updated_belief(belief, log_odds, self.arrays[BELIEF_FLOOR], xp)
-            task = belief
+            outputs = self._act_on_belief(features, belief, xp)
         else:
-            task = self._task_one_hot(xp)
+            told: Mapping[Any, float] = self.blend or {self.task: 1.0}
+            outputs = 0
+            for task, share in told.items():
+                one_hot = self._one_hot(task, xp)
+                outputs = outputs + share * self._actor(features, history, one_hot, xp)
+            if self.context == "belief":
+                shares = [told.get(task, 0.0) for task in self.tasks]
+                shares += [0.0] * (belief.shape[1] - len(shares))
+                belief = xp.asarray(shares, dtype=xp.float32) * xp.ones_like(belief)
 
-        inputs = actor_inputs(self.context, features, history, task, xp)
-        encoded = self._encoded_actions(mlp_forward(self.arrays, inputs), xp)
+        encoded = self._encoded_actions(outputs, xp)
         next_state = xp.concatenate([history_after(features, encoded, xp), belief], axis=1)
         return self.spaces.decode_actions(encoded, xp), next_state
+
+    def _actor(self, features: Any, history: Any, task: Any, xp: Any) -> Any:
+        inputs = actor_inputs(self.context, features, history, task, xp)
+        return self._squashed(mlp_forward(self.arrays, inputs), xp)
+
+    def _act_on_belief(self, features: Any, belief: Any, xp: Any) -> Any:
+        """Blend the actions of the two likeliest tasks, if there are worlds between tasks.
+
+        The actor learned each task alone. A blend of its actions changes smoothly with the shares,
+        and its action for a blended input does not.
+        """
+        if WORLDS not in self.arrays:
+            return self._actor(features, None, belief, xp)
+        shares = task_shares(self.arrays, belief)
+        first = _one_hot_of_largest(shares, xp)
+        second = _one_hot_of_largest(shares - 2 * first, xp)
+        outputs = self._actor(features, None, first, xp)
+        second_share = (shares * second).sum(1) / (shares * (first + second)).sum(1)
+        if xp is np and second_share.max() < _NEGLIGIBLE_SHARE:  # an export cannot branch
+            return outputs
+        return outputs + second_share[:, None] * (self._actor(features, None, second, xp) - outputs)
 
     @property
     def _history_size(self) -> int:
@@ -192,20 +247,26 @@ class MemoryPolicy:
         without_images = encode_images(self.arrays, self.spaces, observations, xp)
         return self.spaces.seen.features(without_images, xp)
 
-    def _task_one_hot(self, xp: Any) -> Any:
+    def _one_hot(self, task: str | None, xp: Any) -> Any:
         """(tasks,), or None if the actor has no input for the task."""
         if not self.takes_task:
             return None
-        if self.task is None:
+        if task is None:
             raise BlastError("this policy needs its task: use policy.for_task(name) or --task")
-        return xp.asarray([name == self.task for name in self.tasks], dtype=xp.float32)
+        return xp.asarray([name == task for name in self.tasks], dtype=xp.float32)
 
-    def _encoded_actions(self, outputs: Any, xp: Any) -> Any:
+    def _squashed(self, outputs: Any, xp: Any) -> Any:
+        """Continuous actions in [-1, 1], or the values of discrete ones."""
+        return outputs if self.spaces.discrete else xp.tanh(outputs)
+
+    def _encoded_actions(self, squashed: Any, xp: Any) -> Any:
         """(N, action_size): in [-1, 1], or one-hot if actions are discrete."""
-        if not self.spaces.discrete:
-            return xp.tanh(outputs)
-        is_best = outputs.argmax(1)[:, None] == xp.arange(outputs.shape[1])
-        return is_best * xp.ones_like(outputs)  # a cast that NumPy and torch both accept
+        return _one_hot_of_largest(squashed, xp) if self.spaces.discrete else squashed
+
+
+def _one_hot_of_largest(values: Any, xp: Any) -> Any:
+    is_largest = values.argmax(1)[:, None] == xp.arange(values.shape[1])
+    return is_largest * xp.ones_like(values)  # a cast that NumPy and torch both accept
 
 
 def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
@@ -227,7 +288,8 @@ def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
         told_hidden = recipe.told_task.sized_for(tasks, spaces.motors).actor_hidden
         told = [widest_inputs, *told_hidden, spaces.action_size]
         layers += [*pairwise(told), *vision]
-    total = 0
+    worlds = tasks + len(SHARES_BETWEEN) * (tasks - 1)
+    total = _FLOAT_BYTES * worlds * tasks + _HEADER_BYTES
     for inputs, outputs in layers:
         # One more row for the bias, and two more columns for the inputs' mean and scale.
         total += _FLOAT_BYTES * (inputs + 1) * (outputs + 2) + _HEADER_BYTES

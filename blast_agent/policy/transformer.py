@@ -21,7 +21,7 @@ class TransformerPolicy(MemoryPolicy):
     """Its state is the step number, then the inputs and action of the last `window` − 1 steps.
 
     `predict` gets no rewards. Training therefore measures return-to-go relative to the best
-    episodes, and the policy always asks for zero.
+    episodes, and the policy always asks for zero. Of a blend it follows only the largest share.
     """
 
     @property
@@ -35,7 +35,7 @@ class TransformerPolicy(MemoryPolicy):
 
     def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
         features = self._features(observations, xp)
-        inputs = actor_inputs(self.context, features, None, self._task_one_hot(xp), xp)
+        inputs = actor_inputs(self.context, features, None, self._one_hot(self.task, xp), xp)
         inputs = (inputs - self.arrays["mean"]) / self.arrays["scale"]
 
         time = state[:, :1]
@@ -50,7 +50,7 @@ class TransformerPolicy(MemoryPolicy):
             times=time + xp.arange(1 - self._window, 1, dtype=xp.float32),
             xp=xp,
         )
-        encoded = self._encoded_actions(outputs, xp)
+        encoded = self._encoded_actions(self._squashed(outputs, xp), xp)
 
         past_without_oldest = state[:, 1 + self._step_size :]
         next_state = xp.concatenate([time + 1, past_without_oldest, inputs, encoded], axis=1)

@@ -24,6 +24,10 @@ def raw_return(value: float | None, beside: float = 0) -> str:
     return _figure(value, 2 if max(abs(value or 0), abs(beside)) < 10 else 0)
 
 
+def blend_text(shares: dict[str, float]) -> str:
+    return " + ".join(f"{share:.2f} {task}" for task, share in shares.items())
+
+
 def _cells(policy: Summary, task: str) -> list[str]:
     returns = policy["returns"].get(task)
     if returns is None:
@@ -97,6 +101,11 @@ def _task_notes(summary: Summary) -> list[str]:
         elif task["learned"] is None:
             lines.append(
                 f"{task['name']} has no normalised return: nothing measured its reference."
+            )
+        if blend := task["blend"]:
+            lines.append(
+                f"{task['name']} now follows the blend {blend_text(blend['shares'])}, which earned "
+                f"{raw_return(blend['returns']['mean'])} when it was adopted."
             )
     for key, label in _POLICIES.items():
         returns = summary[key]["returns"] if summary[key] else {}

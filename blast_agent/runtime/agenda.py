@@ -14,7 +14,7 @@ class Job(Enum):
     RECOGNISE = auto()  # decide which task a visit with a detected boundary belongs to
     CONSOLIDATE = auto()
     RETRAIN = auto()
-    SEARCH = auto()  # one round of the search for λ
+    SEARCH = auto()  # one round of the search over blends, or of that for λ
     CURVE = auto()  # play one snapshot of the live learner
     COMMAND = auto()  # `add`, `retrain`, `tune` or `compact`, in the caller's own thread
 

@@ -1,10 +1,12 @@
-"""The retraining and search that a boundary asks for, as a series of short jobs."""
+"""The retraining and searches that a boundary asks for, as a series of short jobs."""
 
 import time
 from dataclasses import dataclass, replace
 
+from blast_agent.core.blend_tuning import BlendTuning
 from blast_agent.core.commit import Basis
 from blast_agent.core.tuning import Search, nothing_to_gain, obstacle
+from blast_agent.runtime import blending
 from blast_agent.runtime.agenda import Job
 from blast_agent.runtime.executors import default_workers
 from blast_agent.runtime.jobs import Jobs
@@ -19,7 +21,8 @@ class Improvement:
     settings: Settings
     handle: object  # the `Memory` whose `close` cancels it
     next_job: Job = Job.RETRAIN
-    search: tuple[Basis, Search] | None = None  # between its rounds
+    blends: tuple[Basis, BlendTuning] | None = None  # between its rounds; it comes first
+    search: tuple[Basis, Search] | None = None  # likewise
     round_seconds: float = 0.0  # of processor time, expected of the search's next round
 
     @property
@@ -42,8 +45,12 @@ class Improvement:
             if not settings.trial_count:
                 return None
             # A trial is a shortened retraining.
-            return replace(self, next_job=Job.SEARCH, round_seconds=time.monotonic() - start)
-        if self.search and jobs.still_applies(*self.search, settings):
+            seconds = time.monotonic() - start
+            blends = blending.begin(jobs, settings, settings.trial_count)
+            return replace(self, next_job=Job.SEARCH, blends=blends, round_seconds=seconds)
+        if self.blends and (left := self._advance_blends(jobs, *self.blends, deadline, affordable)):
+            return left
+        if self.search and jobs.still_applies(self.search[0], self.search[1].job, settings):
             basis, search = self.search
         else:
             basis, search = jobs.begin_search(settings, settings.trial_count, in_all=True)
@@ -56,6 +63,21 @@ class Improvement:
         search = jobs.search_round(basis, search, deadline - time.monotonic())
         if search.winner is None:
             seconds = (time.monotonic() - start) * self.workers
-            return replace(self, search=(basis, search), round_seconds=seconds)
+            return replace(self, blends=None, search=(basis, search), round_seconds=seconds)
         jobs.adopt(settings, search)
         return None
+
+    def _advance_blends(
+        self, jobs: Jobs, basis: Basis, tuning: BlendTuning, deadline: float, affordable: bool
+    ) -> "Improvement | None":
+        """None leaves the turn to the search for λ."""
+        in_time = time.monotonic() + tuning.adoption_seconds / self.workers < deadline
+        applies = jobs.still_applies(basis, tuning.job, self.settings)
+        if not (tuning.searches and affordable and in_time and applies):
+            return None
+        if tuning.promising:
+            tuning = blending.next_round(jobs, tuning)
+            # A round is only worth its time if its winner can then be adopted.
+            return replace(self, blends=(basis, tuning), round_seconds=tuning.adoption_seconds)
+        blending.adopt(jobs, self.settings, basis, tuning)
+        return replace(self, blends=None)

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from blast_agent.core import loop, tuning
 from blast_agent.core.baselines import with_baselines
+from blast_agent.core.blend_tuning import can_improve
 from blast_agent.core.commit import Basis, add_baselines, add_trials
 from blast_agent.core.curves import CurvePoint, measure_point
 from blast_agent.core.env_check import disagreement
 from blast_agent.core.evaluation import Environments, play_tasks
 from blast_agent.core.promotion import Retrained, Verdict
-from blast_agent.core.retention import relative, regressions
+from blast_agent.core.retention import regressions, relative
 from blast_agent.core.tasks import CopiedFactory
 from blast_agent.core.training import TrainingJob, train_for_use
 from blast_agent.core.tuning import Search, Tuned
@@ -100,7 +101,7 @@ class Jobs:
 
     # From the global buffer to the memory policy
 
-    def _training_job(
+    def training_job(
         self, catalog: Catalog, settings: Settings, pruner: str | None = None
     ) -> TrainingJob:
         environments = self._environments(catalog, settings)
@@ -117,7 +118,7 @@ class Jobs:
         """New `weights` or a new `pruner` select the rows again, if the policy is promoted."""
         self.measure_baselines(settings)
         with self.writer.folder.read() as catalog:
-            basis, job = Basis.of(catalog), self._training_job(catalog, settings, pruner)
+            basis, job = Basis.of(catalog), self.training_job(catalog, settings, pruner)
             if not from_scratch:
                 job = job.from_last_policy(catalog, settings)
             previous, current = catalog.promoted, catalog.current
@@ -148,7 +149,7 @@ class Jobs:
     def train_without_committing(self, settings: Settings) -> MemoryPolicy:
         """For a process that may only read, and whose files the writer may delete meanwhile."""
         with self.writer.folder.read() as catalog:
-            job = self._training_job(catalog, settings).in_memory()
+            job = self.training_job(catalog, settings).in_memory()
         return self.workers.run(partial(train_for_use, job, None)).policy
 
     # The search for λ
@@ -156,23 +157,24 @@ class Jobs:
     def require_tunable(self, settings: Settings) -> None:
         self.measure_baselines(settings)
         with self.writer.folder.read() as catalog:
-            reason = tuning.obstacle(self._training_job(catalog, settings))
-        if reason:
+            job = self.training_job(catalog, settings)
+        reason = tuning.obstacle(job)
+        if reason and not can_improve(job):
             raise BlastError(f"cannot tune λ: {reason}")
 
     def begin_search(
         self, settings: Settings, trials: float, in_all: bool = False
     ) -> tuple[Basis, Search]:
         with self.writer.folder.read() as catalog:
-            job = self._training_job(catalog, settings)
+            job = self.training_job(catalog, settings)
             return Basis.of(catalog), Search.begin(catalog, job, trials, in_all)
 
-    def still_applies(self, basis: Basis, search: Search, settings: Settings) -> bool:
+    def still_applies(self, basis: Basis, job: TrainingJob, settings: Settings) -> bool:
         """Whether a search's tasks, λ and environments are still the folder's."""
         with self.writer.folder.read() as catalog:
-            same_rows = basis == Basis.of(catalog) and catalog.tasks == search.job.records
+            same_rows = basis == Basis.of(catalog) and catalog.tasks == job.records
             playable = self._environments(catalog, settings)
-        return same_rows and playable.keys() == search.job.environments.keys()
+        return same_rows and playable.keys() == job.environments.keys()
 
     def note_early_stop(self, basis: Basis, reason: str) -> None:
         stop = EarlyStop(covers=basis.revisions, reason=reason)

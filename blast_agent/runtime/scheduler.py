@@ -433,7 +433,7 @@ class Scheduler:
 
     def _improve(self, improvement: Improvement, jobs: Jobs, affordable: bool) -> None:
         left = None
-        what = "retraining" if improvement.next_job is Job.RETRAIN else "the search for λ"
+        what = "retraining" if improvement.next_job is Job.RETRAIN else "tuning"
         with self._reporting(None, f"{what} failed"):
             deadline = self._improvement_deadline
             left = self.retrying(partial(improvement.advance, jobs, deadline, affordable))

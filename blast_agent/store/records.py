@@ -49,6 +49,13 @@ class Returns(Schema):
         return (self.mean - other.mean) / max(noise, 1e-12)
 
 
+class Blend(Schema):
+    """A blend of tasks that has taken the place of a task's local policy."""
+
+    shares: dict[TaskName, float]
+    returns: Returns
+
+
 class Task(Schema):
     """What users say about a task."""
 
@@ -82,6 +89,8 @@ class TaskRecord(Task):
     episode_steps: int | None = None  # where a dataset's episodes were cut off, and so ours are
     signature: Signature = ()
     split_from: TaskName | None = None  # the name that it was given, which another world had
+    blend: Blend | None = None  # whose actions the rows now hold. The reference stays as it was
+    blends_adopted: int = 0  # each made a revision
 
     @property
     def reference(self) -> float | None:
@@ -113,6 +122,14 @@ class TaskRecord(Task):
         """The relative return, clipped at 1."""
         relative = self.relative(raw_return)
         return None if relative is None else min(relative, 1.0)
+
+    def imitated(self, raw_return: float) -> float | None:
+        """As `normalise`, but 1 is the return of the task's blend if that beats the reference."""
+        relative = self.relative(raw_return)
+        if relative is None:
+            return None
+        goal = self.relative(self.blend.returns.mean) if self.blend else None
+        return min(relative / max(goal or 1, 1), 1.0)
 
 
 def heuristic_names(tasks: Sequence[TaskRecord]) -> list[str]:

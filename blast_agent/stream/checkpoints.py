@@ -20,10 +20,10 @@ from blast_agent.data.transitions import Array, each, flat_columns, nested_colum
 from blast_agent.errors import StorageError
 from blast_agent.runtime.scheduler import Scheduler
 from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.sb3.learners import learned_state, set_learned_state
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.migrations import upgraded_learner
 from blast_agent.store.records import Checkpoint
-from blast_agent.stream.learners import learned_state, set_learned_state
 
 _COUNTERS = ("num_timesteps", "_n_updates", "_episode_num", "_n_calls", "inherited")
 

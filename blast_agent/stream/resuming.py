@@ -6,13 +6,14 @@ from typing import Any
 from blast_agent.data.spaces import Spaces
 from blast_agent.errors import BlastError, DamagedError
 from blast_agent.runtime.scheduler import Scheduler
+from blast_agent.sb3.learner_config import Learner
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import StreamPosition
 from blast_agent.store.widening import widen_actions
 from blast_agent.stream.checkpoints import read_checkpoint
-from blast_agent.stream.definition import Learner, Stream
+from blast_agent.stream.definition import Stream
 
 _FREE_TO_CHANGE = {"workers", "device", "episode_seconds"}
 

@@ -19,6 +19,7 @@ from blast_agent.memory import Memory
 from blast_agent.precision import available_device
 from blast_agent.progress import report_progress, waiting
 from blast_agent.runtime.registry import once_there_is_room, scheduler_of
+from blast_agent.sb3.learners import exploration_over, learned_state, learner_for
 from blast_agent.sb3.recorder import Step
 from blast_agent.seeds import derive
 from blast_agent.selection.methods import resolve
@@ -26,7 +27,7 @@ from blast_agent.settings import Settings
 from blast_agent.store.records import StreamPosition
 from blast_agent.stream.checkpoints import CheckpointCallback, restore
 from blast_agent.stream.definition import Stream, StreamTask
-from blast_agent.stream.learners import LearnerLog, exploration_over, learned_state, learner_for
+from blast_agent.stream.learner_log import LearnerLog
 from blast_agent.stream.resuming import (
     Resumed,
     check_resumable,

@@ -5,10 +5,8 @@ where the pull is tilt × share of λ. The origin is uniform sampling, and weigh
 the same rows lie close together. The incumbent is the λ in force.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 
@@ -16,19 +14,16 @@ from blast_agent.data.transitions import Array
 from blast_agent.seeds import generator
 from blast_agent.selection.weights import Weights
 from blast_agent.store.records import TrialRecord
+from blast_agent.tuning.gaussian_process import GaussianProcess
 
 MAX_TILT = 100.0
 PRIOR_DEVIATION = 2.0  # wide enough for one heuristic to dominate in a fair share of draws
-KAPPA = 1.96  # the paper's √β_t
 CONFIDENCE = 0.9  # that a winner is better than the incumbent, and not only luckier
 OPENING_PULL = 15.0  # of a heuristic that is tried alone
 
 _TRIALS_FITTED = 300  # the latest; fitting is cubic in their number
 _PULL_LENGTH_SCALE = 0.7  # where the kernel's fit starts
 _FLAG_LENGTH_SCALE = 2.0
-_LENGTH_SCALE_BOUNDS = (0.3, 5)
-_AMPLITUDE_BOUNDS = (0.1, 10)
-_JITTER = 1e-4  # added to the kernel's diagonal
 
 _CANDIDATES = 500  # from the prior, and as many again near the best points tried
 _BEST_POINTS = 5
@@ -81,60 +76,34 @@ def _process_inputs(points: Array, *, screening: bool) -> Array:
 
 
 class Surrogate:
-    """A Gaussian process of the loss χ_T, with a fitted noise term.
+    """A Gaussian process of the trials' unclipped loss.
 
     Beside the point, two flags say whether a trial screened and whether it is an earlier one. Their
     fitted length scales decide how far each kind of trial is trusted.
     """
 
     def __init__(self, history: TrialHistory):
-        from skopt.learning import GaussianProcessRegressor
-        from skopt.learning.gaussian_process.kernels import ConstantKernel, Matern
-
         trials = [(trial, True) for trial in history.earlier]
         trials += [(trial, False) for trial in history.current]
         trials = trials[-_TRIALS_FITTED:]
         self.tried = np.array([to_point(trial.weights, history.names) for trial, _ in trials])
         flags = np.array([[trial.screening, earlier] for trial, earlier in trials], dtype=float)
         losses = np.array([trial.unclipped_loss for trial, _ in trials])
-        self._mean = losses.mean()
-        self._scale = losses.std() or 1.0
-
         length_scales = [_PULL_LENGTH_SCALE] * len(history.names) + [_FLAG_LENGTH_SCALE] * 2
-        matern = Matern(length_scales, _LENGTH_SCALE_BOUNDS, nu=2.5)
-        kernel = ConstantKernel(1, _AMPLITUDE_BOUNDS) * matern
-        self._process = GaussianProcessRegressor(kernel, noise="gaussian", alpha=_JITTER)
-        with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down
-            self._process.fit(np.hstack([self.tried, flags]), (losses - self._mean) / self._scale)
+        self._process = GaussianProcess(np.hstack([self.tried, flags]), losses, length_scales)
 
     def loss(self, points: Array) -> Array:
         """(N,) the posterior mean at each of N points, for full training on the current rows."""
-        predicted = self._process.predict(_process_inputs(points, screening=False))
-        return np.asarray(self._mean + self._scale * predicted)
+        return self._process.loss(_process_inputs(points, screening=False))
 
     def chance_better(self, point: Array, other: Array) -> float:
         """The posterior probability that `point` has a lower loss than `other`."""
-        inputs = _process_inputs(np.stack([point, other]), screening=False)
-        mean, covariance = self._process.predict(inputs, return_cov=True)
-        variance = covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1]
-        return NormalDist(sigma=max(variance, 1e-12) ** 0.5).cdf(mean[1] - mean[0])
+        pair = _process_inputs(np.stack([point, other]), screening=False)
+        return self._process.chance_better(pair)
 
     def most_promising(self, points: Array, count: int) -> list[int]:
-        """Indices of `count` points to screen, chosen by the lowest confidence bound on the loss.
-
-        Each choice narrows the bounds around it, as its trial will (Desautels et al., 2014).
-        """
-        inputs = _process_inputs(points, screening=True)
-        mean, covariance = self._process.predict(inputs, return_cov=True)
-        chosen = []
-        for _ in range(count):
-            lower_bounds = mean - KAPPA * np.sqrt(covariance.diagonal().clip(0))
-            best = int(np.argmin(lower_bounds))
-            column = covariance[best].copy()
-            covariance -= np.outer(column, column) / (column[best] + self._process.noise_ + _JITTER)
-            mean[best] = np.inf  # on the same seed it would give the same result
-            chosen.append(best)
-        return chosen
+        """Indices of the `count` points to screen next."""
+        return self._process.most_promising(_process_inputs(points, screening=True), count)
 
 
 def opening(names: Sequence[str], incumbent: Weights) -> list[Weights]:

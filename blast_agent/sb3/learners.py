@@ -1,46 +1,34 @@
-"""The stream's SB3 learner, and its logs."""
+"""Building the online learner of streams and `adapt`, and copying what it has learned."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from blast_agent.data.spaces import Spaces
+from blast_agent.data.transitions import Array, Observations
 from blast_agent.envs.description import EnvFactory
-from blast_agent.reporting.tensorboard import Dashboard
+from blast_agent.sb3.ewc import penalise
+from blast_agent.sb3.learner_config import Learner
+from blast_agent.sb3.protected_actor import StreamCrossQ, StreamFastSAC
 from blast_agent.settings import Settings
-from blast_agent.stream.definition import Learner
-from blast_agent.stream.ewc import penalise
-from blast_agent.stream.inheriting import StreamCrossQ, StreamFastSAC
 
 _DQN_OPTIONS: dict[str, Any] = {"target_update_interval": 250, "exploration_fraction": 0.2}
 
 
-class LearnerLog(KVWriter):
-    """Writes SB3's usual scalars against the stream's step count, which runs across tasks."""
+@dataclass
+class DeterministicModel:
+    """A learner in the form that evaluation expects of a policy."""
 
-    def __init__(self, dashboard: Dashboard, first_step: int):
-        self._dashboard = dashboard
-        self._first_step = first_step
+    model: Any
 
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
-        scalars: dict[str, Any] = {}
-        for key, value in key_values.items():
-            is_number = isinstance(value, int | float | np.number)
-            if is_number and "tensorboard" not in key_excluded[key]:
-                scalars[key] = value
-        self._dashboard.scalars("learner", self._first_step + step, scalars)
-
-    def close(self) -> None:
-        """Leave the dashboard open: it outlives this learner."""
+    def predict(self, observation: Observations, state: Any) -> tuple[Array, None]:
+        return self.model.predict(observation, deterministic=True)[0], None
 
 
 def learner_for(

@@ -1,0 +1,97 @@
+"""The jobs that search blends: for the folder's own tasks, and for a new world."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from blast_agent.core import adapting, blend_tuning, loop
+from blast_agent.core.adapting import Adaptation
+from blast_agent.core.blend_tuning import BlendTuning
+from blast_agent.core.commit import Basis, add_trials
+from blast_agent.core.tasks import PlannedTask, check_env_spaces, check_room, check_task
+from blast_agent.core.tuning import Blended
+from blast_agent.envs.guard import TaskEnv
+from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.runtime.jobs import Jobs
+from blast_agent.settings import Settings
+
+NO_TIME = "there was no time to adopt one"
+_SEARCH_SHARE = 0.25  # of the time; adoption and the search for λ need the rest
+
+
+def begin(jobs: Jobs, settings: Settings, trials: float) -> tuple[Basis, BlendTuning]:
+    """The promoted policy must cover every task."""
+    with jobs.writer.folder.read() as catalog:
+        job, methods = jobs.training_job(catalog, settings), {}
+        for task in job.records:
+            own = settings.updated(heuristics=task.heuristics or None, pruner=task.pruner)
+            if found := jobs.supplies.methods(own):
+                methods[task.name] = found
+        assert catalog.current is not None
+        policy = catalog.load_policy(catalog.current)
+        return Basis.of(catalog), BlendTuning.begin(job, policy, methods, trials)
+
+
+def next_round(jobs: Jobs, tuning: BlendTuning) -> BlendTuning:
+    after = blend_tuning.next_round(tuning, jobs.workers)
+    _count_steps(jobs, after.steps - tuning.steps)
+    return after
+
+
+def adopt(jobs: Jobs, settings: Settings, basis: Basis, tuning: BlendTuning) -> Blended:
+    """The winning blends' rows are committed only together with a policy that wins promotion."""
+    job, steps = blend_tuning.with_winning_blends(tuning, settings, basis.weights, jobs.workers)
+    winners = [task for task in job.records if task.revision != basis.revisions[task.name]]
+    if not winners:
+        _count_steps(jobs, steps)
+        reason = "none clearly beat a task's own actions" if tuning.episodes else "none was tried"
+        return Blended({}, reason, tuning.steps + steps)
+    with jobs.writer.folder.read() as catalog:
+        job = job.from_last_policy(catalog, settings)
+    # Promotion plays every episode, so those that are reported might as well be as many.
+    result = loop.retrain(replace(job, episode_share=1), None, tuning.policy, jobs.workers)
+    steps += result.steps
+    _count_steps(jobs, steps)
+    if not result.verdict.won:
+        reason = f"their policy was not promoted, as {result.verdict.reason}"
+        return Blended({}, reason, tuning.steps + steps)
+    jobs.writer.promote(basis, job, result, None)
+    adopted = {task.name: task.blend.shares for task in winners if task.blend}
+    reason = f"their policy was promoted, as {result.verdict.reason}"
+    return Blended(adopted, reason, tuning.steps + steps)
+
+
+def improve_tasks(jobs: Jobs, settings: Settings, trials: float, deadline: float) -> Blended:
+    """A whole search and its adoption, which end by about `deadline` on the monotonic clock."""
+    basis, tuning = begin(jobs, settings, trials)
+
+    def spare_seconds() -> float:
+        return deadline - time.monotonic() - tuning.adoption_seconds / jobs.workers.count
+
+    search_deadline = time.monotonic() + _SEARCH_SHARE * spare_seconds()
+    while tuning.promising and time.monotonic() < search_deadline and spare_seconds() > 0:
+        tuning = next_round(jobs, tuning)
+    if spare_seconds() < 0:
+        return Blended({}, NO_TIME, tuning.steps)
+    return adopt(jobs, settings, basis, tuning)
+
+
+def _count_steps(jobs: Jobs, steps: int) -> None:
+    if steps:
+        jobs.writer.commit(partial(add_trials, trials=(), other_steps=steps))
+
+
+def adapt(
+    jobs: Jobs, policy: MemoryPolicy, planned: PlannedTask, settings: Settings, steps: int
+) -> Adaptation:
+    """It changes nothing, and refuses a task that the folder could not take before any step."""
+    folder, task = jobs.writer.folder, planned.task
+    assert planned.env is not None
+    with folder.read() as catalog:
+        records, spaces = catalog.tasks, catalog.spaces
+        check_task(catalog, task, spaces)
+    check_env_spaces(planned.env, spaces, task.name)
+    check_room(folder, [task.name], spaces, settings)
+    env = TaskEnv(task.name, planned.env, spaces, settings.episode_seconds)
+    call = partial(adapting.adapt, policy, records, env, settings, steps, task.own_reference)
+    return jobs.workers.run(call)

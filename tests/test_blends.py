@@ -1,0 +1,253 @@
+"""Blends of tasks: in worlds between the known ones, for old tasks, and in `adapt`."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import pytest
+from support import (
+    QUICK,
+    TINY,
+    another_process,
+    cli,
+    cli_json,
+    expert_data,
+    exploring,
+    logged,
+    make_slider,
+)
+
+from blast_agent import BlastCallback, BlastError, Memory
+from blast_agent.core.evaluation import returns_of
+from blast_agent.core.retention import beats
+from blast_agent.envs.step_log import StepLog
+from blast_agent.tuning.blends import BlendTrials, prior_blends
+
+WINDS = {"east": 0.25, "west": -0.25}
+SETTINGS = QUICK | {"cloning_updates": 1000, "heuristics": "closeness"}
+
+
+def windy(wind):
+    return partial(make_slider, {"wind": wind})
+
+
+def aiming(wind, miss):
+    """An agent that leans into the wind, and so holds the slider at 5 + `miss`."""
+    agent = exploring(windy(wind)(), gain=-0.7)
+    agent.actor.mu[0].bias.data += 0.7 * miss - np.arctanh(wind / 0.4)
+    return agent
+
+
+def memory_of(folder, miss, **settings):
+    """Each teacher leans too far by `miss`, so some of the other's actions help it."""
+    memory = Memory(folder, make_slider)
+    for name, wind in WINDS.items():
+        agent, params = aiming(wind, -miss * np.sign(wind)), {"wind": wind}
+        options = SETTINGS | settings
+        memory.add(name=name, agent=agent, task_params=params, rollout_steps=1000, **options)
+    memory.retrain()
+    return memory
+
+
+@pytest.fixture(scope="module")
+def good_teachers(tmp_path_factory):
+    with another_process():
+        return memory_of(tmp_path_factory.mktemp("winds") / "run", miss=0).path
+
+
+@pytest.fixture
+def memory(good_teachers, tmp_path):
+    return Memory(shutil.copytree(good_teachers, tmp_path / "run"), make_slider)
+
+
+def earned(policy, wind):
+    return returns_of(policy, windy(wind), 20, seed=0).mean
+
+
+@pytest.mark.parametrize(("wind", "east"), [(0.25, 1), (0.125, 0.75), (0, 0.5), (-0.125, 0.25)])
+def test_the_belief_finds_a_world_between_the_tasks(memory, wind, east):
+    policy, env, state = memory.policy(), windy(wind)(), None
+    seen = env.reset(seed=0)[0]
+    for _ in range(15):
+        action, state = policy.predict(seen, state)
+        seen = env.step(action)[0]
+    believed = policy.believed(state)
+    assert (believed["east"], believed["west"]) == pytest.approx((east, 1 - east), abs=0.05)
+
+
+def test_a_world_between_the_tasks_is_played_better_than_by_either(memory):
+    policy = memory.policy()
+    assert earned(policy, 0) > 44 > 6 + max(earned(policy.for_task(task), 0) for task in WINDS)
+
+
+def test_an_export_blends_as_the_policy_does(memory, tmp_path):
+    manifest = memory.export(tmp_path / "out", ["onnx"])
+    session = onnxruntime.InferenceSession(tmp_path / "out/policy.onnx")
+    policy, env = memory.policy(), windy(0.125)()
+    seen, state = env.reset(seed=0)[0], np.float32([manifest["initial_state"]])
+    for _ in range(10):
+        action, _ = policy.predict(seen)
+        exported, state = session.run(None, {"observation": np.float32([seen]), "state": state})
+        assert exported[0] == pytest.approx(action, abs=1e-3)
+        seen = env.step(action)[0]
+
+
+def test_neighbours_go_by_dynamics_and_not_by_order(memory):
+    for name, wind in (("gale", 0.35), ("calm", 0.0)):
+        options = {"agent": aiming(wind, 0), "task_params": {"wind": wind}, "rollout_steps": 1000}
+        memory.add(name=name, **options, **SETTINGS)
+    assert memory.policy().neighbours("west") == ["calm", "east", "gale"]
+
+
+def test_gp_ucb_finds_a_blend_in_half_the_episodes_of_random_search():
+    def regrets(seed):
+        rng = np.random.default_rng(seed)
+        (goal,) = prior_blends(1, 3, rng)
+
+        def value(blend):
+            return -np.square(blend - goal).sum()
+
+        trials = BlendTrials(np.eye(3)[:1], np.array([value(np.eye(3)[0])]))
+        for _ in range(11):
+            blend = trials.propose(seed)
+            trials = trials.extended(blend, [value(blend) + rng.normal(0, 0.003)])
+        return -value(trials.leader), -max(map(value, prior_blends(24, 3, rng)))
+
+    ours, random = np.mean([regrets(seed) for seed in range(8)], axis=0)
+    assert ours < random
+
+
+def test_tuning_beats_poor_teachers_and_the_gain_lasts(tmp_path):
+    memory = memory_of(tmp_path / "run", miss=1, prune=0)
+    before = memory.status()
+    tuned = memory.tune(12)
+    after = memory.status()
+
+    assert tuned.blends.adopted.keys() == WINDS.keys()
+    assert tuned.trials == []  # no row is pruned, so there is no λ to tune
+    assert after["tuning_steps"] == tuned.steps > 0
+    assert [t["reference"] for t in after["tasks"]] == [t["reference"] for t in before["tasks"]]
+    assert before["memory_policy"]["relative_return"] < 1.1
+    assert after["memory_policy"]["relative_return"] > 1.3
+    assert (after["memory_policy"]["retention"], after["memory_policy"]["stale"]) == (1, False)
+    assert "relative_return/east" in logged(memory.path / "tensorboard/memory_policy")
+    assert "east now follows the blend" in cli("status", memory.path).stdout
+
+    memory.add(name="east", budget=1000)
+    memory.export(tmp_path / "out", ["hdf5"])
+    restored = Memory(tmp_path / "restored", make_slider)
+    restored.add(tmp_path / "out/buffer.hdf5", name="all")
+    restored.retrain(**QUICK | {"cloning_updates": 1000})
+    assert restored.status()["memory_policy"]["relative_return"] > 1.3
+
+
+def test_good_teachers_are_left_as_they_are(memory):
+    before = memory.tasks
+    tuned = memory.tune(12)
+    assert (tuned.blends.adopted, memory.tasks) == ({}, before)
+    assert tuned.blends.steps > 0
+
+
+def test_blends_whose_policy_loses_promotion_change_no_row(tmp_path):
+    memory = memory_of(tmp_path, miss=1, prune=0)
+    before = memory.tasks
+    tuned = memory.tune(12, cloning_updates=1)
+    assert "not promoted" in tuned.blends.reason
+    assert (memory.tasks, memory.policy().id) == (before, 1)
+
+
+@pytest.mark.parametrize(("trials", "improved"), [(12, True), (0, False)])
+def test_old_tasks_improve_in_the_background_unless_trials_is_zero(tmp_path, trials, improved):
+    for name, wind in WINDS.items():
+        options = SETTINGS | {"eval_env": windy(wind), "trials": trials}
+        callback = BlastCallback(tmp_path, name, **options)
+        aiming(wind, -np.sign(wind)).learn(1000, callback)
+    assert callback.memory.wait()
+    status = callback.memory.status()
+    assert (status["memory_policy"]["relative_return"] > 1.3) == improved
+    assert (status["tuning_steps"] > 0, status["problems"]) == (improved, [])
+
+
+def test_promotion_sees_gains_and_losses_above_the_reference():
+    assert beats({"a": 1.5}, {"a": 1.2})
+    assert not beats({"a": 1.2, "b": 1.4}, {"a": 1.5, "b": 1.0})
+    assert beats({"a": 1.92, "b": 1.2}, {"a": 2.0, "b": 1.0})
+
+
+def test_a_world_between_the_tasks_needs_no_learning(memory):
+    adapted = memory.adapt(windy(0), name="calm", **SETTINGS)
+    assert adapted.learning_steps == 0
+    assert adapted.blend["east"] == pytest.approx(0.5, abs=0.15)
+    assert adapted.task.rows_seen == adapted.steps <= 200
+    policy = memory.status()["memory_policy"]
+    assert not policy["stale"]
+    assert policy["returns"]["calm"]["mean"] > 43
+
+
+def test_a_world_that_no_blend_can_play_is_learned(memory):
+    reversed_slider = partial(make_slider, {"gain": -1.0})
+    adapted = memory.adapt(reversed_slider, name="reversed", steps=20_000, **SETTINGS)
+    assert adapted.blend_return < 25 < 38 < adapted.task.reference
+    assert 0 < adapted.learning_steps < adapted.steps == adapted.task.rows_seen < 20_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ({"discrete": True}, {}),
+        ({"keyed": True}, {"context": "history"}),
+        ({}, {"context": "task"}),
+    ],
+)
+def test_other_spaces_and_policies_adapt_too(tmp_path, kind, options):
+    memory, options = Memory(tmp_path, make_slider), TINY | {"heuristics": "coverage"} | options
+    for name, gain in (("ahead", 1.0), ("reversed", -1.0)):
+        data = expert_data(gain, 300, **kind)
+        memory.add(data, name=name, task_params={"gain": gain, **kind}, **options)
+    params = {"gain": 0.5, **kind}
+    adapted = memory.adapt(name="slow", task_params=params, steps=400, reference=99, **options)
+    assert adapted.learning_steps > 0
+    assert 400 <= adapted.steps == adapted.task.rows_seen <= 420
+    assert memory.policy().tasks == ("ahead", "reversed", "slow")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"env": None}, "give the environment"),
+        ({"env": "CartPole-v1"}, "mismatched spaces"),
+        ({"steps": 0}, "steps"),
+        ({"steps": "1e9"}, "steps"),
+        ({"name": "east", "task_params": {"wind": 0}}, "rename one"),
+        ({"budget": 200}, "could not retain 3 tasks"),
+    ],
+)
+def test_a_bad_request_to_adapt_changes_nothing(memory, arguments, message):
+    before = memory.tasks
+    with pytest.raises(BlastError, match=message):
+        memory.adapt(**{"env": windy(0), "name": "calm"} | arguments)
+    assert memory.tasks == before
+
+
+def test_the_command_adapts_to_other_physics(tmp_path):
+    (tmp_path / "stream.toml").write_text("[memory]\ncloning_updates = 9\nrestarts = 0")
+    flags = ["--updates", "1", "--episodes", "2", "--heuristics", "coverage", "--trials", "0"]
+    stream = "stream.toml --env Pendulum-v1 --gravity 9,3 --steps 200 --out run"
+    cli("run", *stream.split(), *flags, cwd=tmp_path)
+    world = "run --name six --env Pendulum-v1 --gravity 6 --steps 1k --cloning-updates 9"
+    status = cli_json("adapt", *world.split(), *flags, cwd=tmp_path)
+    assert status["tasks"][-1]["env"]["gravity"] == 6
+    assert status["tasks"][-1]["rows_seen"] == status["adapted"]["steps"]
+    assert status["memory_policy"]["tasks"][-1] == "six"
+
+
+def test_a_log_keeps_apart_the_episodes_that_ran_side_by_side(memory):
+    log = StepLog(windy(0))
+    played = returns_of(memory.policy(), log, 3, seed=0)
+    columns = log.columns()
+    ends = columns["timeouts"] | columns["terminals"]
+    assert (len(log), ends.sum()) == (played.steps, 3)
+    assert columns["rewards"].sum() == pytest.approx(3 * played.mean)
+    follows = columns["next_observations"][:-1] == columns["observations"][1:]
+    assert (follows.all(1) != ends[:-1]).all()
