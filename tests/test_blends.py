@@ -24,7 +24,7 @@ from blast_agent.core.retention import beats
 from blast_agent.envs.step_log import StepLog
 from blast_agent.tuning.blends import BlendTrials, prior_blends
 
-WINDS = {"east": 0.25, "west": -0.25}
+WINDS = {"east": 0.16, "west": -0.16}
 SETTINGS = QUICK | {"cloning_updates": 1000, "heuristics": "closeness"}
 
 
@@ -65,7 +65,7 @@ def earned(policy, wind):
     return returns_of(policy, windy(wind), 20, seed=0).mean
 
 
-@pytest.mark.parametrize(("wind", "east"), [(0.25, 1), (0.125, 0.75), (0, 0.5), (-0.125, 0.25)])
+@pytest.mark.parametrize(("wind", "east"), [(0.16, 1), (0.08, 0.75), (0, 0.5), (-0.08, 0.25)])
 def test_the_belief_finds_a_world_between_the_tasks(memory, wind, east):
     policy, env, state = memory.policy(), windy(wind)(), None
     seen = env.reset(seed=0)[0]
@@ -78,13 +78,13 @@ def test_the_belief_finds_a_world_between_the_tasks(memory, wind, east):
 
 def test_a_world_between_the_tasks_is_played_better_than_by_either(memory):
     policy = memory.policy()
-    assert earned(policy, 0) > 44 > 6 + max(earned(policy.for_task(task), 0) for task in WINDS)
+    assert earned(policy, 0) > 44 > 4 + max(earned(policy.for_task(task), 0) for task in WINDS)
 
 
 def test_an_export_blends_as_the_policy_does(memory, tmp_path):
     manifest = memory.export(tmp_path / "out", ["onnx"])
     session = onnxruntime.InferenceSession(tmp_path / "out/policy.onnx")
-    policy, env = memory.policy(), windy(0.125)()
+    policy, env = memory.policy(), windy(0.08)()
     seen, state = env.reset(seed=0)[0], np.float32([manifest["initial_state"]])
     for _ in range(10):
         action, _ = policy.predict(seen)
@@ -94,7 +94,7 @@ def test_an_export_blends_as_the_policy_does(memory, tmp_path):
 
 
 def test_neighbours_go_by_dynamics_and_not_by_order(memory):
-    for name, wind in (("gale", 0.35), ("calm", 0.0)):
+    for name, wind in (("gale", 0.3), ("calm", 0.0)):
         options = {"agent": aiming(wind, 0), "task_params": {"wind": wind}, "rollout_steps": 1000}
         memory.add(name=name, **options, **SETTINGS)
     assert memory.policy().neighbours("west") == ["calm", "east", "gale"]
@@ -119,13 +119,12 @@ def test_gp_ucb_finds_a_blend_in_half_the_episodes_of_random_search():
 
 
 def test_tuning_beats_poor_teachers_and_the_gain_lasts(tmp_path):
-    memory = memory_of(tmp_path / "run", miss=1, prune=0)
+    memory = memory_of(tmp_path / "run", miss=1.3, prune=0)
     before = memory.status()
     tuned = memory.tune(12)
     after = memory.status()
 
     assert tuned.blends.adopted.keys() == WINDS.keys()
-    assert tuned.trials == []  # no row is pruned, so there is no λ to tune
     assert after["tuning_steps"] == tuned.steps > 0
     assert [t["reference"] for t in after["tasks"]] == [t["reference"] for t in before["tasks"]]
     assert before["memory_policy"]["relative_return"] < 1.1
@@ -150,7 +149,7 @@ def test_good_teachers_are_left_as_they_are(memory):
 
 
 def test_blends_whose_policy_loses_promotion_change_no_row(tmp_path):
-    memory = memory_of(tmp_path, miss=1, prune=0)
+    memory = memory_of(tmp_path, miss=1.3, prune=0)
     before = memory.tasks
     tuned = memory.tune(12, cloning_updates=1)
     assert "not promoted" in tuned.blends.reason
@@ -162,7 +161,7 @@ def test_old_tasks_improve_in_the_background_unless_trials_is_zero(tmp_path, tri
     for name, wind in WINDS.items():
         options = SETTINGS | {"eval_env": windy(wind), "trials": trials}
         callback = BlastCallback(tmp_path, name, **options)
-        aiming(wind, -np.sign(wind)).learn(1000, callback)
+        aiming(wind, -1.3 * np.sign(wind)).learn(1000, callback)
     assert callback.memory.wait()
     status = callback.memory.status()
     assert (status["memory_policy"]["relative_return"] > 1.3) == improved

@@ -10,7 +10,7 @@ from typing import Self
 from blast_agent.core import consolidation
 from blast_agent.core.baselines import CHOOSING_EPISODES, Baselines
 from blast_agent.core.blends import BlendAgent, BlendSearch
-from blast_agent.core.evaluation import returns_of
+from blast_agent.core.evaluation import play_episodes
 from blast_agent.core.experience import Experience
 from blast_agent.core.labelling import Labelled, with_labels
 from blast_agent.core.local_policy import StateLog
@@ -26,7 +26,7 @@ from blast_agent.seeds import derive, generator
 from blast_agent.selection.methods import Methods
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
-from blast_agent.store.records import Blend, Task, TaskRecord
+from blast_agent.store.records import Blend, Returns, Task, TaskRecord
 
 LEAST_GAIN = 0.03  # in relative return; cloning a blend may lose that much
 _CLEAR_ERRORS = 2  # the standard errors by which a blend must win
@@ -140,15 +140,18 @@ def _taught_by_leader(
         return None, 0
     agent, log = BlendAgent(policy.for_blend(shares))(experience.spaces, "cpu"), StepLog(env)
     visited, seed = StateLog(agent), derive(search.seed, "confirm")
-    blended = returns_of(visited, log, CHOOSING_EPISODES, seed)
-    own = returns_of(policy.for_task(record.name), env, CHOOSING_EPISODES, seed)
-    steps = blended.steps + own.steps
+    played = play_episodes(visited, log, CHOOSING_EPISODES, seed)
+    own = play_episodes(policy.for_task(record.name), env, CHOOSING_EPISODES, seed)
+    steps = sum(episode.steps for episode in [*played, *own])
+    blended = Returns.of([episode.total for episode in played], len(log))
+    # Both played the same starts, whose luck the differences leave out.
+    gains = Returns.of([new.total - old.total for new, old in zip(played, own, strict=True)])
     # A blend that only makes up for a poor clone must not displace a better local policy.
-    taught = record.blend.returns if record.blend else record.local_returns
-    for rival in filter(None, (own, taught)):
-        is_clear = blended.errors_above(rival) > _CLEAR_ERRORS
-        if not is_clear or _gain(record, blended.mean, rival.mean) < LEAST_GAIN:
-            return None, steps
+    teacher = record.blend.returns if record.blend else record.local_returns
+    to_beat = max(blended.mean - gains.mean, teacher.mean if teacher else -math.inf)
+    is_clear = gains.mean > _CLEAR_ERRORS * gains.standard_error
+    if not is_clear or _gain(record, blended.mean, to_beat) < LEAST_GAIN:
+        return None, steps
 
     rng, rows = generator(search.seed, "rows"), to_transitions(log.columns(), experience.spaces)
     new = sample(rows, record.rows_kept, rng, record.window)

@@ -14,6 +14,7 @@ from blast_agent.seeds import generator
 from blast_agent.tuning.gaussian_process import GaussianProcess
 
 _LENGTH_SCALE = 0.5
+_SHORTEST_SCALE = 0.15  # a gait can be lost within so small a change
 _CANDIDATES = 200
 _CONCENTRATION = 0.6  # under 1 favours the edges of the simplex, where good blends often lie
 _LEAST_SHARE = 0.05  # a smaller one would cost a pass of the actor, and change little
@@ -39,7 +40,8 @@ class BlendTrials:
 
     @cached_property
     def _process(self) -> GaussianProcess:
-        return GaussianProcess(self.blends, -self.returns, [_LENGTH_SCALE] * self.blends.shape[1])
+        length_scales = [_LENGTH_SCALE] * self.blends.shape[1]
+        return GaussianProcess(self.blends, -self.returns, length_scales, _SHORTEST_SCALE)
 
     def _candidates(self, seed: int) -> Array:
         rng = generator(seed, "blends", len(self.returns))
@@ -52,7 +54,10 @@ class BlendTrials:
             halfway = (start + corner) / 2
             if not np.isclose(self.blends, halfway).all(1).any():
                 return np.asarray(halfway)
-        candidates = np.vstack([self._candidates(seed), self.blends])
+        candidates = self._candidates(seed)
+        # An episode beside a tried blend says as much of it as a repeat would, and shows the slope.
+        distances = np.abs(candidates[:, None] - self.blends).max(2).min(1)
+        candidates = candidates[distances >= min(_LEAST_SHARE, distances.max())]
         (best,) = self._process.most_promising(candidates, 1)
         return np.asarray(candidates[best])
 

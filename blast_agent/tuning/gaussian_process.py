@@ -10,7 +10,7 @@ from blast_agent.data.transitions import Array
 
 KAPPA = 1.96  # the paper's √β_t
 
-_LENGTH_SCALE_BOUNDS = (0.3, 5)
+_LONGEST_SCALE = 5
 _AMPLITUDE_BOUNDS = (0.1, 10)
 _JITTER = 1e-4  # added to the kernel's diagonal
 
@@ -18,16 +18,18 @@ _JITTER = 1e-4  # added to the kernel's diagonal
 class GaussianProcess:
     """A Matérn process of (N,) `losses` at (N, D) `inputs`, with a fitted noise term.
 
-    The fit of each input's length scale starts from `length_scales`.
+    The fitted length scales start from `length_scales`, and stay above `shortest_scale`.
     """
 
-    def __init__(self, inputs: Array, losses: Array, length_scales: Sequence[float]):
+    def __init__(
+        self, inputs: Array, losses: Array, length_scales: Sequence[float], shortest_scale: float
+    ):
         from skopt.learning import GaussianProcessRegressor
         from skopt.learning.gaussian_process.kernels import ConstantKernel, Matern
 
         self._mean = losses.mean()
         self._scale = losses.std() or 1.0
-        matern = Matern(length_scales, _LENGTH_SCALE_BOUNDS, nu=2.5)
+        matern = Matern(length_scales, (shortest_scale, _LONGEST_SCALE), nu=2.5)
         kernel = ConstantKernel(1, _AMPLITUDE_BOUNDS) * matern
         self._process = GaussianProcessRegressor(kernel, noise="gaussian", alpha=_JITTER)
         with warnings.catch_warnings(action="ignore"):  # few points seldom pin the kernel down

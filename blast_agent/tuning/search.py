@@ -24,6 +24,7 @@ OPENING_PULL = 15.0  # of a heuristic that is tried alone
 _TRIALS_FITTED = 300  # the latest; fitting is cubic in their number
 _PULL_LENGTH_SCALE = 0.7  # where the kernel's fit starts
 _FLAG_LENGTH_SCALE = 2.0
+_SHORTEST_SCALE = 0.3
 
 _CANDIDATES = 500  # from the prior, and as many again near the best points tried
 _BEST_POINTS = 5
@@ -90,7 +91,9 @@ class Surrogate:
         flags = np.array([[trial.screening, earlier] for trial, earlier in trials], dtype=float)
         losses = np.array([trial.unclipped_loss for trial, _ in trials])
         length_scales = [_PULL_LENGTH_SCALE] * len(history.names) + [_FLAG_LENGTH_SCALE] * 2
-        self._process = GaussianProcess(np.hstack([self.tried, flags]), losses, length_scales)
+        self._process = GaussianProcess(
+            np.hstack([self.tried, flags]), losses, length_scales, _SHORTEST_SCALE
+        )
 
     def loss(self, points: Array) -> Array:
         """(N,) the posterior mean at each of N points, for full training on the current rows."""
