@@ -12,10 +12,9 @@ import shutil
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-
-import numpy as np
 
 from blast_agent import EnvDescription, Memory
 from blast_agent.core.blends import BlendSearch
@@ -28,7 +27,6 @@ from blast_agent.sb3.learners import DeterministicModel, learner_for
 from blast_agent.settings import Settings
 from blast_agent.stream.definition import Stream, read_stream
 from blast_agent.stream.runner import run_stream
-from blast_agent.tuning.blends import prior_blends
 
 # Each unseen gravity, and the tasks on either side of it.
 UNSEEN = {
@@ -100,9 +98,10 @@ def search(memory, seed):
     policy, results = memory.policy(), {}
     for gravity, (lighter, _) in UNSEEN.items():
         make_env = hopper(gravity).make
-        random = guided = BlendSearch.around(policy, lighter, (), seed).advanced(policy, make_env)
-        for blend in prior_blends(15, len(random.tasks), np.random.default_rng(seed)):
-            random = random.after_playing(policy, make_env, blend)
+        guided = BlendSearch.around(policy, lighter, (), seed).advanced(policy, make_env)
+        random = replace(guided, at_random=True)
+        while random.episodes < 16:
+            random = random.advanced(policy, make_env)
         while (further := guided.advanced(policy, make_env)).steps <= random.steps / 2:
             guided = further
         results[gravity] = {

@@ -18,7 +18,7 @@ from support import (
     make_slider,
 )
 
-from blast_agent import BlastCallback, BlastError, Memory
+from blast_agent import BlastCallback, BlastError, Memory, compare
 from blast_agent.core.evaluation import returns_of
 from blast_agent.core.retention import beats
 from blast_agent.envs.step_log import StepLog
@@ -119,9 +119,9 @@ def test_gp_ucb_finds_a_blend_in_half_the_episodes_of_random_search():
 
 
 def test_tuning_beats_poor_teachers_and_the_gain_lasts(tmp_path):
-    memory = memory_of(tmp_path / "run", miss=1.3, prune=0)
+    memory = memory_of(tmp_path / "run", miss=1.3, pruner="uniform")  # so λ has no effect
     before = memory.status()
-    tuned = memory.tune(12)
+    tuned = memory.tune()
     after = memory.status()
 
     assert tuned.blends.adopted.keys() == WINDS.keys()
@@ -149,7 +149,7 @@ def test_good_teachers_are_left_as_they_are(memory):
 
 
 def test_blends_whose_policy_loses_promotion_change_no_row(tmp_path):
-    memory = memory_of(tmp_path, miss=1.3, prune=0)
+    memory = memory_of(tmp_path, miss=1.3, pruner="uniform")
     before = memory.tasks
     tuned = memory.tune(12, cloning_updates=1)
     assert "not promoted" in tuned.blends.reason
@@ -250,3 +250,33 @@ def test_a_log_keeps_apart_the_episodes_that_ran_side_by_side(memory):
     assert columns["rewards"].sum() == pytest.approx(3 * played.mean)
     follows = columns["next_observations"][:-1] == columns["observations"][1:]
     assert (follows.all(1) != ends[:-1]).all()
+
+
+@pytest.mark.slow
+def test_compare_sets_blends_beside_kept_actors(tmp_path):
+    folder = memory_of(tmp_path / "run", miss=1.3, archive=True).path
+    methods = ["actors", "recognised-actors", "blended-actors", "blends", "random-blends"]
+    options = {"seeds": [0], "final_only": True, "env_factory": make_slider, "trials": 16}
+    lines = compare(folder, tmp_path / "c", methods, **options)["seeds"]
+    actors, recognised, blended, blends, random = (line["measures"] for line in lines)
+    assert recognised["relative_return"] == pytest.approx(actors["relative_return"], abs=0.1)
+    assert recognised["bytes"] > actors["bytes"] == blended["bytes"]
+    assert min(m["relative_return"] for m in (blended, blends, random)) > 1.25
+    assert blends["relative_return"] != random["relative_return"]
+    assert 0 < blends["simulator_steps"] <= blended["simulator_steps"]
+    with pytest.raises(BlastError, match="give a stream file"):
+        compare(folder, tmp_path / "c", ["joint"], **options)
+
+
+@pytest.mark.slow
+def test_rivals_that_learn_get_the_steps_of_blends_and_gain_from_them(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        'env = "Pendulum-v1"\nsteps = 1100\ntasks = [{gravity = 2, reference = -100}, '
+        "{gravity = 3, reference = -100}]\n[memory]\nepisodes = 2\neval_every = 1000\n"
+    )
+    methods, options = ["actors", "trained-on", "joint"], {"seeds": [0], "trials": 1}
+    lines = compare(tmp_path / "s.toml", tmp_path / "c", methods, **options)["seeds"]
+    actors, *rivals = (line["measures"] for line in lines)
+    for rival in rivals:
+        assert rival["simulator_steps"] == pytest.approx(2 * (1 + 40 + 4) * 200, rel=0.01)
+        assert rival["relative_return"] > actors["relative_return"] + 0.3

@@ -61,9 +61,7 @@ def _spaces_and_environments(
 def _estimate(planned: dict[str, list[Job]], cache: Cache, workers: int) -> Summary:
     rows = []
     for phase, all_jobs in planned.items():
-        jobs = [
-            job for job in all_jobs if not isinstance(job, Selection) or job.settings.trial_count
-        ]
+        jobs = [job for job in all_jobs if not isinstance(job, Selection) or job.trials]
         left = [job for job in jobs if not cache.done(job.key)]
         if jobs:
             seconds = phase_seconds(left, workers)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from blast_agent.comparison.methods import LEARNING_RIVALS
 from blast_agent.comparison.plan import Cell, Job, Learning, Scoring, Selection
+from blast_agent.comparison.rivals import episodes_for_blends
 from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.tuning import SCREENING_EPISODES, share_out
 from blast_agent.recipe import Recipe
@@ -12,6 +14,7 @@ _CROSSQ_UPDATE_SECONDS = 0.0007
 _SAC_UPDATE_SECONDS = 0.0033
 _CLONING_UPDATE_SECONDS = 0.0015
 _EPISODE_SECONDS = 0.07
+_EPISODE_STEPS = 1000
 _SCORING_SECONDS_PER_TASK = 4.0
 _UPDATE_SECONDS = {"bc": 0, "iql": 0.006, "td3+bc": 0.004, "dt": 0.015}  # the others are CQL
 _CQL_SECONDS_PER_ROW = 2.8e-6  # for each state and action that the critics see
@@ -39,7 +42,7 @@ def _training_seconds(recipe: Recipe, tasks: int, episodes: int) -> float:
 def _tuning_seconds(selection: Selection) -> float:
     recipe = selection.settings.training
     tasks = selection.source.task_count
-    _, screening_trials, final_trials = share_out(selection.settings.trial_count)
+    _, screening_trials, final_trials = share_out(selection.trials)
     screening_seconds = _training_seconds(recipe.screening(tasks), tasks, SCREENING_EPISODES)
     final_seconds = _training_seconds(recipe, tasks, CHOOSING_EPISODES)
     return screening_trials * screening_seconds + final_trials * final_seconds
@@ -49,9 +52,22 @@ def _cell_seconds(cell: Cell) -> float:
     recipe = cell.selection.settings.training
     tasks = cell.selection.source.task_count
     task_counts = [tasks] if cell.final_only else range(1, tasks + 1)
-    if cell.selection.method.plays != "memory":
+    method = cell.selection.method
+    blend_episodes = episodes_for_blends(cell.selection.settings)
+    if method.rival in LEARNING_RIVALS:
+        source, steps = cell.selection.source, _EPISODE_STEPS * blend_episodes * tasks
+        if method.rival == "joint" and isinstance(source, Learning):
+            steps += sum(visit.steps or 0 for visit in source.stream.tasks)
+        return _CROSSQ_UPDATE_SECONDS * steps
+    if method.rival:
+        searched = blend_episodes if method.rival == "blended-actors" else 0
+        return _training_seconds(recipe, tasks, recipe.episodes + searched)
+    if method.plays != "memory":
         return _EPISODE_SECONDS * recipe.episodes * sum(task_counts)
-    return sum(_training_seconds(recipe, count, recipe.episodes) for count in task_counts)
+    seconds = sum(_training_seconds(recipe, count, recipe.episodes) for count in task_counts)
+    if method.blends:
+        seconds += sum(_training_seconds(recipe, count, blend_episodes) for count in task_counts)
+    return seconds
 
 
 def _job_seconds(job: Job) -> float:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from blast_agent.core.blend_tuning import BlendTuning, next_round, with_winning_blends
 from blast_agent.core.evaluation import Environments, play_tasks
-from blast_agent.core.promotion import report
-from blast_agent.core.training import TrainingJob, train
+from blast_agent.core.promotion import compare, report
+from blast_agent.core.training import Candidate, TrainingJob, train
 from blast_agent.core.workers import IN_PLACE
 from blast_agent.data.transitions import flat_columns
 from blast_agent.errors import BlastError, DivergedError
@@ -16,7 +17,9 @@ from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.schema import Schema
 from blast_agent.seeds import derive
+from blast_agent.selection.methods import Methods
 from blast_agent.selection.weights import Weights
+from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Returns
 from blast_agent.stream.definition import Stream
@@ -60,13 +63,46 @@ def learn(stream: Stream, folder: Path, first: Path | None) -> Cost:
     return Cost(seconds=time.monotonic() - start, steps=status["steps"] + start_steps)
 
 
-def play_memory(stages: Sequence[TrainingJob], weights: Weights) -> Played:
+@dataclass(frozen=True)
+class Blending:
+    """The search over blends that `tune` makes, for a policy that is in no folder."""
+
+    settings: Settings
+    functions: Methods
+    at_random: bool
+
+    def improved(
+        self, job: TrainingJob, candidate: Candidate, weights: Weights
+    ) -> tuple[TrainingJob, Candidate]:
+        tasks = [replace(task, kept=candidate.kept[task.record.name]) for task in job.tasks]
+        job, methods = replace(job, tasks=tasks), dict.fromkeys(candidate.kept, self.functions)
+        tuning = BlendTuning.begin(job, candidate.policy, methods, self.settings.trial_count)
+        searches = {n: replace(s, at_random=self.at_random) for n, s in tuning.searches.items()}
+        tuning = replace(tuning, searches=searches)
+        while tuning.promising:
+            tuning = next_round(tuning, IN_PLACE)
+        taught, steps = with_winning_blends(tuning, self.settings, weights, IN_PLACE)
+        steps += candidate.steps + tuning.steps
+        if taught.records != job.records:
+            rival = train(taught, None)
+            verdict = compare(taught, rival.policy, candidate.policy, IN_PLACE)
+            steps += rival.steps + verdict.steps
+            if verdict.won:
+                job, candidate = taught, rival
+        return job, replace(candidate, steps=steps)
+
+
+def play_memory(
+    stages: Sequence[TrainingJob], weights: Weights, blending: Blending | None = None
+) -> Played:
     """Train from scratch for each stage. A training that diverges earns random play's returns."""
     played, last = {}, Played(stages={})
     for job in stages:
         start, name = time.monotonic(), job.records[-1].name
         try:
             candidate = train(job, weights)
+            if blending:
+                job, candidate = blending.improved(job, candidate, weights)
         except DivergedError:
             played[name] = {t.name: t.random_returns for t in job.records if t.random_returns}
             last = Played(stages={}, seconds=time.monotonic() - start, diverged=True)
@@ -104,6 +140,10 @@ class LocalPolicies:
         weights = self.agents[agent].weights.items()
         return sum(array.nbytes for name, array in weights if name.startswith(_ACTOR_WEIGHTS))
 
+    @property
+    def bytes(self) -> int:
+        return sum(map(self._actor_bytes, self.agents))
+
     def play_own_tasks(self) -> Played:
         """Every policy is kept, and plays only its own task."""
         stages, returns = {}, dict[str, Returns]()
@@ -112,7 +152,7 @@ class LocalPolicies:
             stages[name] = returns
         if self.final_only:
             stages = {[*self.agents][-1]: returns}
-        return Played(stages=stages, policy_bytes=sum(map(self._actor_bytes, self.agents)))
+        return Played(stages=stages, policy_bytes=self.bytes)
 
     def play_tasks_so_far(self) -> Played:
         """Only the latest policy is kept, and plays all the tasks so far."""

@@ -28,19 +28,27 @@ _CHANGE_SEPARATOR = re.compile(r"@(?=\s*\w+\s*=)")
 class Method:
     """One way of meeting a stream, as changes to the default learner and settings.
 
-    `plays` says what is measured: the memory policy, the live learner, or each task's own actor.
+    `plays` says what is measured: the memory policy, the live learner, each task's own actor,
+    or one of the rivals of blends.
     """
 
     label: str = ""
-    plays: Literal["memory", "learner", "actors"] = "memory"
+    plays: Literal["memory", "learner", "actors", "rival"] = "memory"
+    rival: str = ""  # its name in `Rivals.play`
+    blends: Literal["", "gp-ucb", "random"] = ""  # the search that improves the memory's tasks
     learner: dict[str, Any] = field(default_factory=dict)  # changes to the stream's
     options: dict[str, Any] = field(default_factory=dict)  # changes to the settings
     reservoir: bool = False  # the tasks share one uniform sample of the whole stream
-    blended: bool = False  # its one score is the mean of the heuristics' ranks
+    equal_shares: bool = False  # its one score is the mean of the heuristics' ranks
 
     @property
     def _sets_own_size(self) -> bool:
         return any(key in self.options for key in _SIZE_SETTINGS)
+
+    @property
+    def tunes_weights(self) -> bool:
+        """Blends and their rivals leave λ as it is, and `trials` sets their budget."""
+        return self.plays == "memory" and not self.blends
 
     @property
     def takes_keep(self) -> bool:
@@ -68,16 +76,18 @@ class Method:
         for name in Settings().updated(**plain).idle(plain).keys() - self.options.keys():
             del options[name]
         settings, functions = resolve(options)
-        if functions.pruner is uniform or self.plays != "memory":
+        has_budget = bool(self.blends or self.rival)
+        if (functions.pruner is uniform or self.plays != "memory") and not has_budget:
             settings = settings.updated(trials=0)  # λ has no effect, so there is nothing to tune
         return settings, functions
 
 
+LEARNING_RIVALS = ("trained-on", "joint")
 _UNTUNED = {"trials": 0}
 METHODS = {
     "blast": Method(),
     "untuned": Method(options=_UNTUNED),
-    "equal": Method(blended=True),
+    "equal": Method(equal_shares=True),
     **{name: Method(options={"heuristics": [name]}) for name in HEURISTIC_NAMES},
     "uniform": Method(options={"pruner": "uniform"}),
     "reservoir": Method(options={"pruner": "uniform"}, reservoir=True),
@@ -88,6 +98,12 @@ METHODS = {
         for algo in ("bc", "plain-cql", "iql", "td3+bc", "dt")
     },
     "actors": Method(plays="actors"),
+    "blends": Method(blends="gp-ucb"),
+    "random-blends": Method(blends="random"),
+    **{
+        name: Method(plays="rival", rival=name)
+        for name in ("recognised-actors", "blended-actors", *LEARNING_RIVALS)
+    },
     "fine-tune": Method(plays="learner", learner={"start": "carry", "ewc": 0}),
     "reset": Method(plays="learner", learner={"start": "reset", "ewc": 0}),
     "ewc": Method(plays="learner", learner=_EWC),
@@ -109,7 +125,7 @@ def parse_method(text: str) -> Method:
         raise BlastError(unknown("method", name, METHODS))
 
     allowed = list(Learner.model_fields)
-    if method.plays == "memory":
+    if method.plays in ("memory", "rival"):
         allowed += SETTINGS
     learner = dict(method.learner)
     options = dict(method.options)

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from blast_agent.comparison.cache import digest
-from blast_agent.comparison.methods import SETTINGS, Method, parse_method
+from blast_agent.comparison.methods import LEARNING_RIVALS, SETTINGS, Method, parse_method
 from blast_agent.comparison.sources import function_digest
 from blast_agent.errors import BlastError, unknown
 from blast_agent.schema import Count, PositiveCount, Schema, given
@@ -171,10 +171,23 @@ class Selection:
     functions: Methods
     scoring: Scoring | None  # None when the folder's own pools serve
 
+    @property
+    def trials(self) -> int:
+        """Of λ."""
+        return self.settings.trial_count if self.method.tunes_weights else 0
+
     @cached_property
     def key(self) -> str:
         method = self.method
-        causes = (method.plays, method.reservoir, method.blended, method.sources, self.settings)
+        causes = (
+            method.plays,
+            method.rival,
+            method.blends,
+            method.reservoir,
+            method.equal_shares,
+            method.sources,
+            self.settings,
+        )
         return f"tuning-{digest(self.source.key, self.keep, *causes)}"
 
 
@@ -194,11 +207,12 @@ class Cell:
 
 def _check_folder(folder: Existing, method: Method, settings: Settings, keep: int | None) -> None:
     """Refuse a method that needs more than the folder holds."""
-    if method.learner:
+    if method.learner or method.rival in LEARNING_RIVALS:
         raise BlastError(f"method {method.label} learns online: give a stream file, not a folder")
     has_agents = bool(folder.archive) and all(entry.agent for entry in folder.archive)
-    if method.plays == "actors" and not has_agents:
-        raise BlastError("method actors needs a folder made with --archive, and each task's agent")
+    if method.plays != "memory" and not has_agents:
+        needed = "a folder made with --archive, and each task's agent"
+        raise BlastError(f"method {method.label} needs {needed}")
     if folder.archive:
         return
 

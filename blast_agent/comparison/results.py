@@ -93,7 +93,7 @@ def _line(cell: Cell, cache: Cache, runs: Mapping[str, _Run], from_scratch: _Run
     }
     if selection.method.plays == "memory":
         line["weights"] = cache.get(selection.key, Tuning).weights.model_dump()
-        line["trials"] = selection.settings.trial_count
+        line["trials"] = selection.trials
         line["tuning_folder"] = f"jobs/{selection.key}" if line["trials"] else None
     if cell.online_seed is not None:
         line["run_folder"] = f"jobs/{selection.source.key}"

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from blast_agent.comparison.cache import Cache
-from blast_agent.comparison.jobs import Cost, LocalPolicies, Played, learn, play_memory
+from blast_agent.comparison.jobs import Blending, Cost, LocalPolicies, Played, learn, play_memory
 from blast_agent.comparison.plan import Cell, Existing, Job, Learning, Scoring, Selection, Source
+from blast_agent.comparison.rivals import Rivals
 from blast_agent.core.commit import add_trials, commit, consolidate_to_files
 from blast_agent.core.evaluation import Environments
 from blast_agent.core.experience import Experience, Revision
@@ -128,7 +129,7 @@ class JobRunner:
                     count = min(selection.settings.rows_to_keep(record.rows_seen), len(pool))
                 scores = {n: s for n, s in pool.scores.items() if n in functions.heuristics}
                 scores = scores or pool.scores  # a folder that has only a user's heuristics
-                if method.blended:
+                if method.equal_shares:
                     scores = {"equal": np.mean([ranks(score) for score in scores.values()], axis=0)}
                 record = record.updated(
                     rows_kept=count,
@@ -147,7 +148,7 @@ class JobRunner:
         if len(names) == 1:
             weights = Weights(shares={names[0]: 1}, tilt=OPENING_PULL)
         settings = selection.settings.updated(seed=_TUNING_SEED)
-        if not settings.trial_count:
+        if not selection.trials:
             return Tuning(weights=weights, seconds=time.monotonic() - start)
 
         folder = RunFolder(self._cache.folder(selection.key))
@@ -190,6 +191,8 @@ class JobRunner:
             local = LocalPolicies(
                 agents, self._environments, recipe.episodes, seed, cell.final_only
             )
+            if method.rival:
+                return self._workers.run(partial(self._rivals(cell, local).play, method.rival))
             play = local.play_own_tasks if method.plays == "actors" else local.play_tasks_so_far
             return self._workers.run(play)
 
@@ -203,4 +206,23 @@ class JobRunner:
             environments = self._environments_of(known)
             stages.append(TrainingJob(self._spaces, known, environments, recipe, seed))
         weights = self._cache.get(selection.key, Tuning).weights
-        return self._workers.run(partial(play_memory, stages, weights))
+        blending = None
+        if method.blends:
+            blending = Blending(selection.settings, selection.functions, method.blends == "random")
+        return self._workers.run(partial(play_memory, stages, weights, blending))
+
+    def _rivals(self, cell: Cell, local: LocalPolicies) -> Rivals:
+        selection, source = cell.selection, cell.selection.source
+        with RunFolder(self.path(source)).read() as catalog:
+            tasks = [
+                TaskRows(task, catalog.pool(task).in_memory(), catalog.kept(task), None)
+                for task in task_order(catalog)
+            ]
+            buffers, online_steps = {}, catalog.steps
+            if selection.method.rival == "trained-on":
+                last = {entry.task: entry for entry in catalog.events(Archived)}
+                buffers = {task: catalog.archived_rows(entry) for task, entry in last.items()}
+        environments, settings = self._environments_of(tasks), selection.settings
+        job = TrainingJob(self._spaces, tasks, environments, settings.training, local.seed)
+        learner = source.stream.learner if isinstance(source, Learning) else None
+        return Rivals(job, local, settings, learner, buffers, online_steps)

@@ -82,9 +82,11 @@ class BlendTuning:
 
     @property
     def promising(self) -> list[str]:
-        """The tasks that have most to gain, as many as the budget has a round for."""
+        """The tasks with most to gain for each episode so far, as many as the budget allows."""
         tasks = [task for task, hope in self.hopes.items() if hope > LEAST_GAIN]
-        tasks.sort(key=lambda task: self.hopes[task], reverse=True)
+        tasks.sort(
+            key=lambda task: self.hopes[task] / max(self.searches[task].episodes, 1), reverse=True
+        )
         return tasks[: int((self.budget - self.episodes) // _EPISODES_PER_ROUND)]
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -12,14 +12,20 @@ from blast_agent.data.transitions import Array, Observations, length
 from blast_agent.envs.description import EnvFactory
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.vision import encode_images
-from blast_agent.seeds import derive
+from blast_agent.seeds import derive, generator
 from blast_agent.selection.agent import Agent
 from blast_agent.store.records import Returns, TaskRecord
-from blast_agent.tuning.blends import BlendTrials
+from blast_agent.tuning.blends import BlendTrials, prior_blends
 
 ENOUGH = 0.9  # the relative return at which a new world counts as met
 CONFIRMING_EPISODES = 2
 _BLENDED_TASKS = 3  # more would need many more episodes, and distant tasks seldom help
+
+
+class Blendable(Protocol):
+    def for_blend(self, shares: Mapping[str, float]) -> Policy: ...
+
+    def neighbours(self, task: str) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,10 @@ class BlendSearch:
     trials: BlendTrials
     seed: int
     steps: int = 0  # of the simulator
+    at_random: bool = False  # in place of GP-UCB, for comparison
 
     @classmethod
-    def around(cls, policy: MemoryPolicy, task: str, unlearned: Sequence[str], seed: int) -> Self:
+    def around(cls, policy: Blendable, task: str, unlearned: Sequence[str], seed: int) -> Self:
         """Among `task` and its nearest neighbours that were learned."""
         neighbours = [name for name in policy.neighbours(task) if name not in unlearned]
         tasks = (task, *neighbours)[:_BLENDED_TASKS]
@@ -70,7 +77,7 @@ class BlendSearch:
         }
 
     def after_playing(
-        self, policy: MemoryPolicy, make_env: EnvFactory, blend: Array, count: int = 1
+        self, policy: Blendable, make_env: EnvFactory, blend: Array, count: int = 1
     ) -> Self:
         """Every episode has a new seed."""
         seed = derive(self.seed, "blend", self.episodes)
@@ -78,9 +85,14 @@ class BlendSearch:
         trials = self.trials.extended(blend, [episode.total for episode in episodes])
         return replace(self, trials=trials, steps=self.steps + sum(e.steps for e in episodes))
 
-    def advanced(self, policy: MemoryPolicy, make_env: EnvFactory) -> Self:
+    def advanced(self, policy: Blendable, make_env: EnvFactory) -> Self:
         """After one more episode. The first is of the first task alone."""
-        blend = self.trials.propose(self.seed) if self.episodes else np.eye(len(self.tasks))[0]
+        if not self.episodes:
+            blend = np.eye(len(self.tasks))[0]
+        elif self.at_random:
+            (blend,) = prior_blends(1, len(self.tasks), generator(self.seed, self.episodes))
+        else:
+            blend = self.trials.propose(self.seed)
         return self.after_playing(policy, make_env, blend)
 
 

@@ -104,6 +104,11 @@ def task_shares(arrays: Mapping[str, Any], belief: Any) -> Any:
     return belief @ arrays[WORLDS] if WORLDS in arrays else belief
 
 
+def belief_bytes(arrays: Mapping[str, Array]) -> int:
+    prefixes = (CLASSIFIER, PREDICTOR, "belief_")
+    return sum(array.nbytes for name, array in arrays.items() if name.startswith(prefixes))
+
+
 def belief_floor(episode_steps: int) -> Array:
     """The least probability of any task, as (1,). A lower floor makes the belief slower to switch.
 

@@ -1,4 +1,4 @@
-"""Starting the learner of a stream or of `adapt` from the memory policy."""
+"""Starting a learner from the memory policy, or from an archived one."""
 
 import math
 from dataclasses import replace
@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common.utils import ConstantSchedule
 
 from blast_agent.data.spaces import laid_out
-from blast_agent.data.transitions import Observations, Transitions, each, rows_of
+from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
 from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.protected_actor import StreamSAC
 from blast_agent.sb3.warm_start import distil
 from blast_agent.seeds import generator
@@ -23,8 +26,8 @@ _LOG_STD = -1.5
 _TEMPERATURE = 0.02  # of a typical reward; SAC's usual start of 1 would drown a good policy
 
 
-def _rehearse(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
-    """Stored rows join the empty replay buffer, where new ones soon outnumber them."""
+def _fill_buffer(model: Any, rows: Transitions, ends: Array) -> None:
+    """Each environment's part of the buffer gets a stretch of `rows`. Returns stop at `ends`."""
     count = model.n_envs
 
     def model_input(observations: Observations) -> Any:
@@ -32,17 +35,32 @@ def _rehearse(model: Any, rows: Transitions, rng: np.random.Generator) -> None:
             lambda a, space: laid_out(a, space.shape), observations, model.observation_space
         )
 
-    chosen = rng.permutation(len(rows))[:_REHEARSED_ROWS]
-    for index in chosen[: len(chosen) // count * count].reshape(-1, count):
+    stretches = np.arange(len(rows) // count * count).reshape(count, -1)
+    ends = ends | np.isin(np.arange(len(rows)), stretches[:, -1:])
+    for index in stretches.T:
         actions = rows.actions[index]
         model.replay_buffer.add(
             model_input(rows_of(rows.observations, index)),
             model_input(rows_of(rows.next_observations, index)),
-            model.policy.scale_action(actions) if isinstance(model, StreamSAC) else actions,
+            model.policy.scale_action(actions) if isinstance(model, SAC) else actions,
             rows.rewards[index],
-            np.ones(count, bool),  # rows stand alone, so a return over several steps ends at each
-            [{"TimeLimit.truncated": not terminal} for terminal in rows.terminals[index]],
+            ends[index],
+            [{"TimeLimit.truncated": cut} for cut in ends[index] & ~rows.terminals[index]],
         )
+
+
+def resume_from(model: Any, agent: AgentSnapshot, rows: Transitions) -> None:
+    """Give a new learner the networks and the whole local buffer of one of its own kind."""
+    model.policy.load_state_dict({n: torch.tensor(array) for n, array in agent.weights.items()})
+    goes_on = (np.diff(rows.episodes) == 0) & (np.diff(rows.steps) == 1)
+    _fill_buffer(model, rows, ends=~np.append(goes_on, False))
+    model.learning_starts = 0
+    # Schedules go by the updates so far.
+    model._n_updates = (
+        len(rows) * model.gradient_steps // model.train_freq.frequency // model.n_envs
+    )
+    if isinstance(model, DQN):
+        model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)
 
 
 def inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
@@ -54,7 +72,9 @@ def inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> N
     around = probed_observations(rows.observations, policy.spaces, spread, count)
     states = Transitions.concatenate([rows, *(replace(rows, observations=o) for o in around)])
     distil(model, policy, states, _DISTILLING_UPDATES, rng)
-    _rehearse(model, rows, rng)
+    # Stored rows stand alone. New ones soon outnumber them.
+    rehearsed = rows[rng.permutation(len(rows))[:_REHEARSED_ROWS]]
+    _fill_buffer(model, rehearsed, ends=np.ones(len(rehearsed), bool))
     if isinstance(model, StreamSAC) and model.log_ent_coef is not None:
         log_std: Any = model.actor.log_std
         with torch.no_grad():

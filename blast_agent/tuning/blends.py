@@ -16,6 +16,7 @@ from blast_agent.tuning.gaussian_process import GaussianProcess
 _LENGTH_SCALE = 0.5
 _SHORTEST_SCALE = 0.15  # a gait can be lost within so small a change
 _CANDIDATES = 200
+_SAME_BLEND = 0.01
 _CONCENTRATION = 0.6  # under 1 favours the edges of the simplex, where good blends often lie
 _LEAST_SHARE = 0.05  # a smaller one would cost a pass of the actor, and change little
 
@@ -55,9 +56,9 @@ class BlendTrials:
             if not np.isclose(self.blends, halfway).all(1).any():
                 return np.asarray(halfway)
         candidates = self._candidates(seed)
-        # An episode beside a tried blend says as much of it as a repeat would, and shows the slope.
+        # Many draws land on a corner, where one lucky episode would keep the search.
         distances = np.abs(candidates[:, None] - self.blends).max(2).min(1)
-        candidates = candidates[distances >= min(_LEAST_SHARE, distances.max())]
+        candidates = candidates[distances >= min(_SAME_BLEND, distances.max())]
         (best,) = self._process.most_promising(candidates, 1)
         return np.asarray(candidates[best])
 
