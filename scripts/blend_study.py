@@ -16,9 +16,14 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+from scipy.stats import spearmanr
+
 from blast_agent import EnvDescription, Memory
 from blast_agent.core.blends import BlendSearch
 from blast_agent.core.evaluation import returns_of
+from blast_agent.core.experience import Experience
+from blast_agent.core.labelling import fit_agent
 from blast_agent.core.tasks import plan_task
 from blast_agent.runtime import blending
 from blast_agent.runtime.registry import scheduler_of
@@ -27,6 +32,7 @@ from blast_agent.sb3.learners import DeterministicModel, learner_for
 from blast_agent.settings import Settings
 from blast_agent.stream.definition import Stream, read_stream
 from blast_agent.stream.runner import run_stream
+from blast_agent.tuning.blends import prior_blends
 
 # Each unseen gravity, and the tasks on either side of it.
 UNSEEN = {
@@ -111,6 +117,24 @@ def search(memory, seed):
     return results
 
 
+def critic(memory, seed):
+    """Rank correlations with the returns of 16 blends: of CQL's values, and of mere closeness."""
+    policy, results = memory.policy(), {}
+    for task in memory.tasks:
+        rows, settings = memory.transitions(task.name), Settings(updates=2000, seed=seed)
+        experience = Experience(task, policy.spaces, settings, None, rows)
+        agent = fit_agent(experience, rows, task.probe_spread)
+        search, scores = BlendSearch.around(policy, task.name, (), seed), []
+        for blend in prior_blends(16, len(search.tasks), np.random.default_rng(seed)):
+            blended = policy.for_blend(search.shares(blend))
+            actions = blended.act_on(rows)
+            value = agent.q_values(rows.observations, actions[:, None]).mean()
+            closeness = -np.linalg.norm(actions - rows.local_actions, axis=1).mean()
+            scores.append([earned(blended, task.env.gravity, 2), value, closeness])
+        results[task.name] = spearmanr(scores).statistic[0, 1:].round(2).tolist()
+    return results
+
+
 def tune(memory, seed):
     """Each task's reference, and its relative return before and after six minutes of `tune`."""
 
@@ -134,7 +158,7 @@ def tune(memory, seed):
         }
 
 
-SECTIONS = {section.__name__: section for section in (unseen, adapt, scratch, search, tune)}
+SECTIONS = {section.__name__: section for section in (unseen, adapt, scratch, search, critic, tune)}
 
 
 def main():
