@@ -84,7 +84,7 @@ def test_a_policy_is_learned_from_images_and_exported(tmp_path):
 
 
 def test_a_stream_of_images_starts_from_its_memory_but_cannot_detect(tmp_path, monkeypatch):
-    monkeypatch.setattr("blast_agent.stream.transfer._DISTILLING_UPDATES", 20)
+    monkeypatch.setattr("blast_agent.sb3.inheritance._DISTILLING_UPDATES", 20)
     gym.register("Filmed-v0", Filmed)
     tasks = [{"name": "a"}, {"name": "b", "kwargs": {"gain": -1}}]
     learner = {"start": "auto", "learning_starts": 50, "batch_size": 8, "net_arch": [8]}

@@ -167,7 +167,8 @@ def belief_against_habit():
     rows = steps(0, 1.8, 2)
     history = history_after(rows.observations, SPACES.encode_actions(rows.actions))
     state = (np.hstack([history, np.zeros((1000, 5), np.float32)]),)  # five worlds
-    return policy.believed(policy.predict(rows.next_observations, state)[1])["a"].mean()
+    a, b, *_ = policy.predict(rows.next_observations, state)[1][0][:, -5:].T
+    return (a / (a + b)).mean()
 
 
 def test_the_belief_goes_by_physics_rather_than_by_habit():

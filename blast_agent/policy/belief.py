@@ -36,7 +36,7 @@ _CLASSIFIER_WEIGHT = 0.3
 _UNLEARNED_AT_START = 8.0
 _UNLEARNED_AT_STEP = 2.0
 # Likewise against a world between tasks, so that the known ones win when the evidence is even.
-_BETWEEN_AT_START = 2.0
+_BETWEEN_AT_START = 5.0
 _BETWEEN_AT_STEP = 0.1
 _SWITCHING_SHARE = 0.04  # of an episode, for the belief to move to another task
 _LOWEST_FLOOR = 1e-30  # a switch takes 18 steps
