@@ -102,7 +102,9 @@ def test_trials_run_on_both_nodes_and_survive_the_loss_of_one(cluster, memory, t
     trials = json.loads(printed)["trials"]
     assert (tmp_path / "head").exists()
     assert len(trials) == 4
-    assert [t["loss"] for t in trials] == pytest.approx([t.loss for t in twin.tune(4).trials])
+    assert [t["loss"] for t in trials] == pytest.approx(
+        [t.loss for t in twin.tune(4, workers=2).trials]
+    )
 
 
 def test_an_absent_cluster_is_one_message(memory):

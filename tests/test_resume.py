@@ -80,7 +80,7 @@ def test_a_stream_survives_ctrl_c_sigterm_and_kill(tmp_path):
             last, saved = position(catalog), read_checkpoint(catalog, catalog.checkpoint)
         if first_steps is None:
             first_steps = saved["rings"]["observations"][:, 0]
-        assert saved["counters"]["_n_updates"] == max(last[1] - 100, 0)
+        assert saved["counters"]["_n_updates"] == max(last[1] - 100, 0) // 2  # every second step
 
     status = cli_json(*arguments, cwd=tmp_path)
     assert [(t["name"], t["revision"], t["rows_seen"]) for t in status["tasks"]] == [
