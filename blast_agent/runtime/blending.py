@@ -1,5 +1,6 @@
 """The jobs that search blends: for the folder's own tasks, and for a new world."""
 
+import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -13,9 +14,12 @@ from blast_agent.core.tuning import Blended
 from blast_agent.envs.guard import TaskEnv
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.runtime.jobs import Jobs
+from blast_agent.schema import MAX_COUNT
+from blast_agent.seeds import derive
 from blast_agent.settings import Settings
 
 NO_TIME = "there was no time to adopt one"
+_FRUITLESS_SEARCHES = 2  # in a row, after which the search for λ gets the rest of the time
 _SEARCH_SHARE = 0.25  # of the time; adoption and the search for λ need the rest
 
 
@@ -62,7 +66,22 @@ def adopt(jobs: Jobs, settings: Settings, basis: Basis, tuning: BlendTuning) -> 
 
 
 def improve_tasks(jobs: Jobs, settings: Settings, trials: float, deadline: float) -> Blended:
-    """A whole search and its adoption, which end by about `deadline` on the monotonic clock."""
+    """Search and adopt, by about `deadline` on the monotonic clock.
+
+    Without a limit on `trials` it goes on, as improved tasks make better blends for each other.
+    """
+    total = latest = _search_and_adopt(jobs, settings, trials, deadline)
+    fruitless = 0 if latest.adopted else 1
+    while trials == math.inf and fruitless < _FRUITLESS_SEARCHES and latest.reason != NO_TIME:
+        settings = settings.updated(seed=derive(settings.seed, "another search") % MAX_COUNT)
+        latest = _search_and_adopt(jobs, settings, trials, deadline)
+        fruitless = 0 if latest.adopted else fruitless + 1
+        reason = latest.reason if latest.adopted else total.reason
+        total = Blended(total.adopted | latest.adopted, reason, total.steps + latest.steps)
+    return total
+
+
+def _search_and_adopt(jobs: Jobs, settings: Settings, trials: float, deadline: float) -> Blended:
     basis, tuning = begin(jobs, settings, trials)
 
     def spare_seconds() -> float:
