@@ -5,7 +5,7 @@ READY := .venv/.ready
 #   make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
 
-.PHONY: setup demo test test-slow lint type bench metaworld homegrid
+.PHONY: setup demo test test-slow test-gpu lint type bench metaworld homegrid
 
 setup: $(READY)
 
@@ -16,7 +16,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	@echo "Hopper on Earth, then on the Moon: about three minutes on two cores."
+	@echo "Hopper on Earth, then on the Moon: three to five minutes on two cores."
 	@$(BIN)/blast-agent run envs/hopper-demo.toml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(READY)
@@ -24,6 +24,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+test-gpu: $(READY)
+	$(BIN)/pytest -rs -m gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

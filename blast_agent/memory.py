@@ -30,6 +30,7 @@ from blast_agent.errors import BlastError, FolderBusyError, ReadOnlyError, unkno
 from blast_agent.policy import export
 from blast_agent.policy.export import Buffer
 from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.precision import require_device
 from blast_agent.progress import waiting
 from blast_agent.recipe import PAPER
 from blast_agent.reporting.summary import Summary, problems_in, summarise, why_pending
@@ -277,6 +278,7 @@ class Memory:
     def _add(self, planned: PlannedTask, sources: Sources, settings: dict[str, Any]) -> TaskRecord:
         scheduler, supplies = self._scheduler, self._scheduler.supplies
         resolved, methods = resolve(settings)
+        require_device(resolved.device)
         jobs = self._jobs(resolved)
         scheduler.finish_inbox()
         with scheduler.command(), waiting(f"Adding {planned.task.name!r}"):
@@ -369,7 +371,11 @@ class Memory:
         with self._scheduler.command(after_retraining=True), waiting("Tuning"):
             retrying(partial(jobs.require_tunable, resolved))
             cluster_workers = resolved.workers if settings.get("workers") else None
-            with ray_workers(ray, cluster_workers) if ray else nullcontext() as cluster:
+            with (
+                ray_workers(ray, cluster_workers, resolved.device)
+                if ray
+                else nullcontext() as cluster
+            ):
                 retrying(partial(jobs.retrain_if_stale, resolved))
                 blends = retrying(partial(blending.improve_tasks, jobs, resolved, budget, deadline))
                 search = retrying(partial(jobs.search, resolved, budget, deadline, cluster))
@@ -536,7 +542,9 @@ class Memory:
         if "recipe" in options:  # a recipe that is asked for by name is taken whole
             kept = settings.model_dump(include={"seed", "workers", "retrain", "episode_seconds"})
             settings = Settings(**kept)
-        return settings.chosen(**options)
+        settings = settings.updated(device=self._scheduler.supplies.device).chosen(**options)
+        require_device(settings.device)
+        return settings
 
     def _jobs(self, settings: Settings) -> Jobs:
         self._scheduler.supplies.copy_factory()

@@ -21,15 +21,23 @@ def generator(seed: int, *purpose: object) -> np.random.Generator:
 
 
 @contextmanager
-def global_seed(seed: int) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and torch, and restore them on exit."""
+def global_seed(seed: int, device: str = "cpu") -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch, and restore them on exit.
+
+    torch has one more for each GPU, which is seeded if it is the `device`.
+    """
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
         np.random.seed(seed)
-        torch = sys.modules.get("torch")  # slow to import, so seeded only if already loaded
-        if torch is not None:
+        if device != "cpu" or "torch" in sys.modules:  # it is slow to import
+            import torch
+
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(seed)
+            if device != "cpu":
+                gpu = torch.get_device_module(device)
+                restore.callback(gpu.set_rng_state, gpu.get_rng_state(device), device)
+                gpu.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield

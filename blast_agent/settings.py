@@ -172,8 +172,8 @@ class Settings(ConsolidationSettings):
         default="auto",
         description="Of hidden layers: bf16, fp32, or auto for bf16 where a CPU has it.",
     )
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = Field(
-        default="cpu", description="cpu, cuda or cuda:N."
+    device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] = Field(
+        default="cpu", description="cpu, cuda, cuda:N or mps. A folder never remembers it."
     )
 
     @model_validator(mode="after")

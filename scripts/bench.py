@@ -104,6 +104,19 @@ def sac(folder):
         print(f"{name}: {rate:.0f} steps/s, {ratios}")
 
 
+def gpu(folder):
+    if not job("has_cuda"):
+        print("skipped: there is no CUDA device")
+        return
+    rates = {name: [job("sac_rate", name, "cuda") for _ in range(2)] for name in ("stock", "fp32")}
+    ratio = mean(rates["fp32"]) / mean(rates["stock"])
+    print(
+        f"steps/s on CUDA: {rates}, {ratio:.1f}x; FastSAC on the CPU {job('sac_rate', 'auto'):.0f}"
+    )
+    for task, seconds in job("retraining_seconds", ["cpu", "cuda"]).items():
+        print(f"retraining {task}: {seconds}")
+
+
 def learning_runs(learner, world, seeds, seconds, *more):
     """Runs go side by side, a core each. `more` is passed to bench_learning.py's `run`."""
     free = Queue()
@@ -251,7 +264,7 @@ def startup(folder):
 
 def scale(folder):
     """Ant has 105 observations. Episodes are cut to 50 steps, so that rows set the cost."""
-    for tasks, rows in ((2, 5_000), (2, 50_000), (20, 50_000)):
+    for tasks, rows in ((2, 5_000), (20, 50_000)):
         with tempfile.TemporaryDirectory() as scratch:
             run = Path(scratch) / "run"
             print(f"{tasks} tasks of {rows:,} rows")
@@ -279,6 +292,7 @@ SECTIONS = {
         cql,
         retrain,
         sac,
+        gpu,
         scoring,
         evaluation,
         callback,

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from blast_agent.runtime.worker import ENVIRONMENT
@@ -25,6 +26,7 @@ import gymnasium as gym
 import h5py
 import numpy as np
 import psutil
+import torch
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -49,6 +51,7 @@ from blast_agent.stream.definition import Stream, read_stream
 from blast_agent.stream.runner import run_stream
 
 EARTH = EnvDescription(id="Hopper-v5")
+PAPER = {"recipe": "paper", "updates": 100}
 
 
 def seconds(work):
@@ -100,18 +103,46 @@ def cql_update(variant):
     return (ticks[-1] - ticks[0]) / 100
 
 
-def sac_rate(variant):
+def sac_rate(variant, device="cpu"):
     """Steps a second with SB3's default networks, batch and one update a step."""
     if variant == "sbx":
         import sbx
 
         model = sbx.SAC("MlpPolicy", EARTH.make(), seed=0)
     elif variant == "stock":
-        model = SAC("MlpPolicy", EARTH.make(), seed=0)
+        model = SAC("MlpPolicy", EARTH.make(), seed=0, device=device)
     else:
-        model = FastSAC("MlpPolicy", EARTH.make(), seed=0, precision=variant)
+        model = FastSAC("MlpPolicy", EARTH.make(), seed=0, precision=variant, device=device)
     model.learn(400)  # past the warm-up, and JAX's compilation
     return 2000 / seconds(lambda: model.learn(2000, reset_num_timesteps=False))
+
+
+def has_cuda():
+    return torch.cuda.is_available()
+
+
+def retraining_seconds(devices):
+    """Of the training alone, on random rows: no episode is played, and the device is warm."""
+    from blast_agent.offline.batches import TrainingTask
+    from blast_agent.offline.training import ActorTraining
+
+    def train(tasks, spaces, **settings):
+        training = ActorTraining(tasks, spaces, Settings(**settings).training)
+        list(training.candidates(lambda *_: None))
+
+    results = {}
+    for body, count, recipe in (("Hopper", 2, {}), ("HalfCheetah", 4, {}), ("Hopper", 2, PAPER)):
+        description = EnvDescription(id=f"{body}-v5")
+        spaces = Spaces.of(description.make())
+        rows = to_transitions(random_steps(description, 10_000), spaces)
+        tasks = dict.fromkeys(map(str, range(count)), TrainingTask(rows))
+        timings = results[f"{count} tasks of {body} {recipe}"] = {}
+        for device in devices:
+            train(tasks, spaces, device=device, cloning_updates=10, updates=2)
+            timings[device] = round(
+                seconds(partial(train, tasks, spaces, device=device, **recipe)), 1
+            )
+    return results
 
 
 def detection_seconds():

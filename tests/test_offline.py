@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
-from support import TINY, expert_data, make_slider
+from support import TINY, expert_data, make_slider, python
 
 from blast_agent import BlastError, Memory
 from blast_agent.data.columns import to_transitions
@@ -173,3 +173,10 @@ def belief_against_habit():
 
 def test_the_belief_goes_by_physics_rather_than_by_habit():
     assert belief_against_habit() > 0.8
+
+
+def test_importing_d3rlpy_leaves_matrix_products_in_full_precision():
+    check = (
+        "import torch, blast_agent.offline.training; print(torch.get_float32_matmul_precision())"
+    )
+    assert python("-c", check).stdout.strip() == "highest"

@@ -230,3 +230,14 @@ def test_steps_that_are_not_finite_are_left_out(tmp_path, caplog):
     SAC("MlpPolicy", env, buffer_size=99).learn(20, blast)
     assert blast.memory.transitions().rewards.tolist() == [1.0] * 19
     assert "left out 1 rows" in caplog.text
+
+
+def test_a_folder_written_on_a_gpu_retrains_without_one(memory):
+    with sqlite3.connect(memory.path / "catalog.sqlite") as sql:
+        sql.execute("UPDATE policies SET record = json_set(record, '$.recipe.device', 'cuda:7')")
+        sql.execute(
+            "UPDATE meta SET value = json_set(value, '$.device', 'cuda:7') WHERE key = 'settings'"
+        )
+    assert memory.retrain(force=True).promoted
+    with pytest.raises(BlastError, match="cuda:7 is not available"):
+        memory.retrain(device="cuda:7")

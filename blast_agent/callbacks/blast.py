@@ -20,7 +20,7 @@ from blast_agent.core.tasks import TaskEnvFactory, check_room
 from blast_agent.errors import BlastError
 from blast_agent.memory import Memory
 from blast_agent.policy.own_units import watch
-from blast_agent.precision import available_device
+from blast_agent.precision import require_device
 from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.known_classes import refuse_unsupported
@@ -90,7 +90,7 @@ class BlastCallback(BaseCallback):
     ):
         super().__init__()
         resolved, methods = resolve(settings)
-        available_device(resolved.device)
+        require_device(resolved.device)
         counts = _Counts.parse(
             {"rollout_steps": rollout_steps, "checkpoint_every": checkpoint_every}
         )

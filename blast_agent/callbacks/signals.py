@@ -1,5 +1,6 @@
 """Signals that ask for a stop, held briefly so that training can reach a point where it can."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -31,8 +32,7 @@ class StopSignals:
         if self.received:
             self.exit()
         self.received = number
-        main_thread = threading.main_thread().ident
-        self._timer = threading.Timer(GRACE_SECONDS, signal.pthread_kill, (main_thread, number))
+        self._timer = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), number))
         self._timer.daemon = True
         self._timer.start()
 

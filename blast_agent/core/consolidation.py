@@ -43,7 +43,7 @@ def local_buffer(experience: Experience, agent: Agent | None) -> Transitions:
     if agent and experience.env and experience.rollout_steps:
         revision = experience.earlier.record.revision if experience.earlier else 0
         seed = derive(experience.settings.seed, "rollout", name, revision)
-        with global_seed(seed), explained("the rollout failed"):
+        with global_seed(seed, experience.settings.device), explained("the rollout failed"):
             rows = roll_out(agent, experience.env, experience.rollout_steps, seed % 2**30)
     if rows is None and experience.earlier:  # it only describes the task further
         return experience.earlier.pool[:0]
@@ -117,7 +117,7 @@ def score(experience: Experience, labelled: Labelled, rng: np.random.Generator) 
     agent = replace(agent, critic=critic, visited=_visited_states(labelled, rng))
     heuristics, seed = experience.methods.heuristics, experience.settings.seed
     scores = {}
-    with global_seed(seed):
+    with global_seed(seed, experience.settings.device):
         for done, (name, heuristic) in enumerate(heuristics.items()):
             report_progress("scoring", done, len(heuristics))
             with explained(f"heuristic {name} failed"):

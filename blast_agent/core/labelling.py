@@ -44,7 +44,7 @@ def fit_agent(
 
     name, settings = experience.task.name, experience.settings
     tasks = {name: TrainingTask(rows.in_memory(), spread, cloned)}
-    with global_seed(derive(settings.seed, "fit", name)):
+    with global_seed(derive(settings.seed, "fit", name), settings.device):
         training = ActorTraining(tasks, experience.spaces, settings.for_fitted_agent)
         list(training.candidates(report_progress))
     return training.agent()

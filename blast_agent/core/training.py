@@ -22,7 +22,7 @@ from blast_agent.selection.pruners import Pruner, rare_rows, select
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import TRANSFORMER_WINDOW, Settings
 from blast_agent.store.catalog import Catalog
-from blast_agent.store.records import Returns, TaskRecord
+from blast_agent.store.records import Returns, TaskRecord, on_cpu
 
 if TYPE_CHECKING:
     from blast_agent.offline.batches import TrainingTask
@@ -99,7 +99,7 @@ class TrainingJob:
         can_be_checked = self.measurable and set(names) <= self.environments.keys()
         if last is None or self.spaces.has_images or not can_be_checked:
             return self
-        fits = last.recipe == self.recipe and last.tasks == names[: len(last.tasks)]
+        fits = last.recipe == on_cpu(self.recipe) and last.tasks == names[: len(last.tasks)]
         if not (fits and self.recipe.anchor and last.spaces is None):
             return self
         known = [task.name for task in self.records if last.covers.get(task.name) == task.revision]
@@ -128,7 +128,9 @@ class TrainingJob:
         for name, env in self.environments.items():
             state = env.snapshot.process_state.for_other_machines()
             environments[name] = replace(env, snapshot=replace(env.snapshot, process_state=state))
-        return replace(self.in_memory(), environments=environments)
+        # Ray shows each job only the GPU that it was given.
+        recipe = self.recipe.updated(device=self.recipe.device.partition(":")[0])
+        return replace(self.in_memory(), environments=environments, recipe=recipe)
 
     @property
     def records(self) -> list[TaskRecord]:
@@ -215,7 +217,7 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
     def best() -> MemoryPolicy:
         return min(played, key=lambda policy: job.loss(played[policy]))
 
-    with global_seed(derive(job.seed, "train")):
+    with global_seed(derive(job.seed, "train"), job.recipe.device):
         kept = {task.record.name: task.selected(weights) for task in job.tasks}
         tasks = _training_tasks(job, kept)
         training: Training
@@ -281,7 +283,7 @@ def train_for_use(job: TrainingJob, weights: Weights | None) -> Candidate:
         candidate = replace(candidate, steps=candidate.steps + steps)
     if candidate.policy.takes_task or len(job.tasks) == 1:
         return candidate
-    with global_seed(derive(job.seed, "told")):
+    with global_seed(derive(job.seed, "told"), job.recipe.device):
         tasks = _training_tasks(job, candidate.kept)
         previous = job.previous.policy.for_task(job.records[0].name) if job.previous else None
         training = ActorTraining(tasks, job.spaces, job.recipe.told_task, previous)

@@ -21,7 +21,7 @@ from blast_agent.selection.pruners import uniform
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import LEAST_KEPT_ROWS
 from blast_agent.store.catalog import Catalog
-from blast_agent.store.records import TrialRecord, coverage_of, heuristic_names
+from blast_agent.store.records import TrialRecord, coverage_of, heuristic_names, on_cpu
 from blast_agent.tuning.search import TrialHistory, propose, ranked, winner
 
 SCREENING_EPISODES = 5
@@ -71,7 +71,7 @@ def obstacle(job: TrainingJob) -> str | None:
 def read_history(catalog: Catalog, recipe: Recipe) -> TrialHistory:
     """The folder's trials, split by whether they were of today's rows and this recipe."""
     tasks, trials = catalog.tasks, catalog.trials
-    conditions = (coverage_of(tasks), recipe)
+    conditions = (coverage_of(tasks), on_cpu(recipe))
     return TrialHistory(
         heuristic_names(tasks),
         current=[trial for trial in trials if (trial.covers, trial.recipe) == conditions],

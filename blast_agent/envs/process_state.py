@@ -25,7 +25,11 @@ _THIS_PROCESS = uuid.uuid4().hex
 _MAX_ITEMS = 1000  # a larger collection or array is data, and not a setting
 _MAX_DEPTH = 6
 _SCALARS = (type(None), int, float, str, PurePath, Enum, np.generic)
-_WORKERS_OWN_VARIABLES = ("_NUM_THREADS", "CUDA_VISIBLE_DEVICES")  # endings of their names
+_WORKERS_OWN_VARIABLES = (
+    "_NUM_THREADS",
+    "_MAXIMUM_THREADS",
+    "CUDA_VISIBLE_DEVICES",
+)  # endings of their names
 
 # In a worker, the id of the state that each module was last set from. Setting it for each copy
 # of an environment would undo what the other copies keep there, such as the next free port.

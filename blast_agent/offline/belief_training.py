@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blast_agent.cuda_graphs import graphed
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
 from blast_agent.offline.batches import Table
@@ -113,12 +114,16 @@ def _fit_classifier(
     network = StackedMlp.single(layers, dtype)
     optimizer = torch.optim.Adam(nn.ModuleList(layers).parameters(), fused=True)
 
-    for _ in annealed_updates(optimizer, _CLASSIFIER_LEARNING_RATE, updates):
+    def fit_one_batch() -> None:
         batch = table.draw(_BATCH_SIZE)
         probabilities = network.forward(batch["inputs"]).softmax(2)
         cross_entropy_grad = (probabilities - batch["task"]) / _BATCH_SIZE
         network.backward(cross_entropy_grad)
         optimizer.step()
+
+    update = graphed(fit_one_batch, [optimizer])
+    for _ in annealed_updates(optimizer, _CLASSIFIER_LEARNING_RATE, updates):
+        update()
     return mlp_arrays(mean, scale, layers, CLASSIFIER)
 
 
@@ -171,7 +176,7 @@ def _fit_predictor(
         residuals = blocks[..., 2:, :]
         return log_scale, shared_mean + residual_scale * residuals + offsets
 
-    for _ in annealed_updates(optimizer, _PREDICTOR_LEARNING_RATE, updates):
+    def fit_one_batch() -> None:
         batch = table.draw(_BATCH_SIZE)
         outputs = network.forward(batch["inputs"]).requires_grad_()
         log_scale, means = log_scale_and_means(outputs[0], offsets)
@@ -181,6 +186,10 @@ def _fit_predictor(
         output_grad, offsets.grad = torch.autograd.grad(loss, [outputs, offsets])
         network.backward(output_grad)
         optimizer.step()
+
+    update = graphed(fit_one_batch, [optimizer])
+    for _ in annealed_updates(optimizer, _PREDICTOR_LEARNING_RATE, updates):
+        update()
 
     # The means are linear in the outputs, so the last layer can be made to give them directly.
     def fold_into(parameter: Tensor, offsets: Tensor | float) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blast_agent.cuda_graphs import graphed
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions
 from blast_agent.errors import DivergedError
@@ -25,7 +26,7 @@ from blast_agent.policy.belief import CHANGE_UNIT, UNLEARNED, WORLDS
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.policy.vision import encode_images
-from blast_agent.precision import available_device, hidden_dtype
+from blast_agent.precision import hidden_dtype
 from blast_agent.recipe import Recipe
 from blast_agent.selection.agent import Agent, Critic
 from blast_agent.stacked_mlp import StackedMlp, linears
@@ -47,7 +48,7 @@ class Training(ABC):
     """
 
     def __init__(self, tasks: Mapping[str, TrainingTask], spaces: Spaces, recipe: Recipe):
-        self._device = available_device(recipe.device)
+        self._device = torch.device(recipe.device)
         self._spaces = spaces
         self._recipe = recipe.sized_for(len(tasks), spaces.motors)
         self._task_names = tuple(tasks)
@@ -218,12 +219,17 @@ class ActorTraining(Training):
         network = StackedMlp.single(self._actor_layers, self._dtype)
         is_narrow = max(self._recipe.actor_hidden) <= _NARROW_WIDTH
         rate = _NARROW_LEARNING_RATE if is_narrow else _CLONING_LEARNING_RATE
-        for done in annealed_updates(optimizer, rate, total):
+
+        def clone_one_batch() -> None:
             inputs, labels = self._rows.cloning_batch(self._recipe.batch_size)
             outputs = network.forward(inputs).requires_grad_()
             loss = self._learner.cloning_loss(outputs[0], labels)
             (output_grad,) = torch.autograd.grad(loss, outputs)
             network.backward(output_grad)
             optimizer.step()
+
+        update = graphed(clone_one_batch, [optimizer])
+        for done in annealed_updates(optimizer, rate, total):
+            update()
             progress("cloning", done, total)
         optimizer.state.clear()

@@ -16,6 +16,7 @@ from blast_agent.runtime.worker import silence_gym_notice
 
 T = TypeVar("T")
 
+_JOBS_PER_GPU = 4  # one small network leaves a GPU mostly idle
 _RETRIES = 3  # of a job whose worker or node was lost
 
 
@@ -34,11 +35,18 @@ def _run_on_node(call: Callable[[], T]) -> T:
 
 
 class RayWorkers(Workers):
-    def __init__(self, count: int | None):
+    def __init__(self, count: int | None, device: str):
         import ray
 
-        self.count = count or max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        self._remote: Any = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_on_node)
+        resources, gpus = ray.cluster_resources(), 0.0
+        places = max(int(resources.get("CPU", 0)), 1)
+        if device != "cpu":
+            if not resources.get("GPU"):
+                raise BlastError(f"the Ray cluster has no GPU for device {device}")
+            places, gpus = min(places, _JOBS_PER_GPU * int(resources["GPU"])), 1 / _JOBS_PER_GPU
+        self.count = count or places
+        remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES)
+        self._remote: Any = remote(_run_on_node)
 
     def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         import ray
@@ -56,7 +64,7 @@ class RayWorkers(Workers):
 
 
 @contextmanager
-def ray_workers(address: str, count: int | None) -> Iterator[RayWorkers]:
+def ray_workers(address: str, count: int | None, device: str = "cpu") -> Iterator[RayWorkers]:
     """A connection that the caller already has is used, and left open."""
     if not find_spec("ray"):
         raise BlastError("a Ray cluster needs `pip install 'blast-agent[ray]'`")
@@ -72,4 +80,4 @@ def ray_workers(address: str, count: int | None) -> Iterator[RayWorkers]:
                     socket.create_connection((url.hostname, url.port), timeout=10).close()
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             stack.callback(ray.shutdown)
-        yield RayWorkers(count)
+        yield RayWorkers(count, device)

@@ -117,7 +117,7 @@ def consolidate(jobs: Jobs, pieces: Sequence[Piece]) -> None:
         if entry.detected and recognised and recognised != task.name:
             task = Task(name=recognised)
         candidates = namesakes(catalog, task.name)
-        settings = under_folder_budget(catalog, entry.settings)
+        settings = under_folder_budget(catalog, entry.settings).updated(device=jobs.supplies.device)
     entries = [piece.entry for piece in pieces]
     experience = Experience(
         task,

@@ -1,5 +1,6 @@
 """The folder's two kinds of lock. The system releases both when their process dies."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -74,7 +75,8 @@ class WriterLock:
             holder = _writer_id(folder)
             raise FolderBusyError(f"process {holder} is already writing to {folder}") from None
         except OSError as error:
-            kind = StorageError if os.access(folder, os.W_OK, effective_ids=True) else ReadOnlyError
+            is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS
+            kind = ReadOnlyError if is_read_only else StorageError
             raise kind(f"cannot write to {folder}: {error.strerror}") from error
         with suppress(OSError):  # only a courtesy, which a full disk may refuse
             (folder / _PID_FILE).write_text(str(os.getpid()))

@@ -172,6 +172,7 @@ class Scheduler:
     ) -> Visit:
         """`snapshots` are those of a visit that is being resumed."""
         earlier_tasks = self.backlog.clock_and_names()[1]
+        self.supplies.device = settings.device
         with self._changed:
             names = [*sorted(earlier_tasks), *self._curves.open_tasks]
             task = planned.named(spelled_as(planned.task.name, names)).task

@@ -1,4 +1,4 @@
-"""What a process has been given that a folder cannot hold: environments and users' functions."""
+"""What a process has been given that a folder cannot hold: environments, functions and a device."""
 
 from collections.abc import Iterable, Mapping
 
@@ -22,6 +22,7 @@ class Supplies:
     """Everything here goes by name, and lasts as long as the process."""
 
     def __init__(self) -> None:
+        self.device = "cpu"  # of the latest learner's callback
         self._heuristics = dict(HEURISTICS)
         self._pruners = dict(PRUNERS)
         self._environments: dict[str, EnvSnapshot] = {}

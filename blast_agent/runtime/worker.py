@@ -27,6 +27,7 @@ from blast_agent.progress import forward_progress, report_progress
 ENVIRONMENT = {
     # One thread each: workers fill the cores between them, and results do not depend on how many.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "VECLIB_MAXIMUM_THREADS": "1",  # macOS
     # glibc otherwise hands every large tensor back to the kernel and faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
@@ -65,8 +66,10 @@ class _Parent:
 
 
 def _end_with(parent_id: int) -> None:
-    while os.getppid() == parent_id:
-        time.sleep(0.2)
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(parent_id)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     os._exit(1)
 
 
@@ -88,7 +91,11 @@ def _serve(connection: Connection, parent_id: int, niceness: int) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, but the parent decides
         signal.signal(stop, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent_id,), daemon=True).start()
-    os.nice(niceness)
+    if niceness:
+        process = psutil.Process()
+        process.nice(
+            psutil.BELOW_NORMAL_PRIORITY_CLASS if psutil.WINDOWS else process.nice() + niceness
+        )
     silence_gym_notice()
     from blast_agent.envs.guard import set_watchdog
 

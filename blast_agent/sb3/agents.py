@@ -182,8 +182,6 @@ class AgentSnapshot:
     def _build_policy(self, spaces: Spaces, device: str) -> Any:
         import torch
 
-        from blast_agent.precision import available_device
-
         arguments = list(self.gym_spaces)
         # ARS takes no gradients, so its policies take no schedule of learning rates.
         if all(base.__name__ != "ARSPolicy" for base in self.policy_class.__mro__):
@@ -197,7 +195,9 @@ class AgentSnapshot:
             raise BlastError(
                 f"mismatched spaces: the agent does not fit {spaces} ({first_mismatch})"
             ) from None
-        policy.to(available_device(device)).set_training_mode(False)
+        policy.to(device).set_training_mode(False)
+        if self.policy_kwargs.get("use_sde") and device != "cpu":
+            policy.reset_noise()  # gSDE's matrix is no parameter, so it has not moved
         return policy
 
 

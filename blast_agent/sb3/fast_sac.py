@@ -1,6 +1,8 @@
 """Stable-Baselines3's SAC with the same update, computed with less work."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSample
 from stable_baselines3.sac.policies import MultiInputPolicy, SACPolicy
 from torch import Tensor, nn
 
+from blast_agent.cuda_graphs import graphed
 from blast_agent.precision import hidden_dtype
 from blast_agent.recipe import Precision
 from blast_agent.sb3.squashed_gaussian import ActionSample, output_gradients, sample_actions
@@ -25,11 +28,18 @@ class _Networks(NamedTuple):
     targets: StackedMlp
 
 
+class _Graph(NamedTuple):
+    update: Callable[..., Tensor]
+    made_from: list[object]  # the objects that it goes on using, even if the model replaces them
+    constants: list[object]
+
+
 class FastSAC(SAC):
     """A faster drop-in `SAC`, whose saved files load in stock SB3.
 
     The update is SAC's, with gradients computed by hand. Policies other than ReLU MLPs
-    (convolutions, gSDE, custom classes, frozen layers) fall back to SB3's own update.
+    (convolutions, gSDE, custom classes, frozen layers) fall back to SB3's own update. On CUDA,
+    each update is replayed as one graph.
 
     :param args: The positional arguments of `stable_baselines3.SAC`: `policy`, `env` and so on.
     :param precision: The number format of the hidden layers: `bf16`, `fp32`, or `auto`, which is
@@ -56,12 +66,12 @@ class FastSAC(SAC):
             return
 
         assert self.replay_buffer is not None
-        self._prepare_optimizers()
+        update = self._prepared_update(networks, batch_size)
         with torch.no_grad():
             metrics = []
             for step in range(gradient_steps):
                 batch = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
-                metrics.append(self._update(networks, batch))
+                metrics.append(update(*self._columns(batch)).clone())
                 if step % self.target_update_interval == 0:
                     networks.targets.flat.lerp_(networks.critics.flat, self.tau)
             means = torch.stack(metrics).mean(0).tolist()
@@ -75,9 +85,10 @@ class FastSAC(SAC):
     def _create_aliases(self) -> None:
         super()._create_aliases()
         self.__dict__.pop("_networks", None)  # SB3 has built a new policy
+        self._graph: _Graph | None = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_networks"]
+        return [*super()._excluded_save_params(), "_networks", "_graph"]
 
     def _has_plain_mlp_policy(self) -> bool:
         return (
@@ -117,33 +128,69 @@ class FastSAC(SAC):
         scaled_actions = actions.cpu().numpy().reshape(n_envs, *action_shape)
         return self.policy.unscale_action(scaled_actions), scaled_actions
 
-    def _prepare_optimizers(self) -> None:
+    @property
+    def _update_varies(self) -> bool:
+        """Whether a subclass or hook reads values that change, which a graph could not follow."""
+        return False
+
+    def _prepared_update(self, networks: _Networks, batch_size: int) -> Callable[..., Tensor]:
         optimizers = [self.actor.optimizer, self.critic.optimizer]
         if self.ent_coef_optimizer is not None:
             optimizers.append(self.ent_coef_optimizer)
         self._update_learning_rate(optimizers)
         for optimizer in optimizers:
-            # Set on every call, because loading an optimizer's state overwrites it.
-            if isinstance(optimizer, torch.optim.Adam) and self.device.type == "cpu":
-                optimizer.param_groups[0]["fused"] = True
+            group = optimizer.param_groups[0]
+            # Checked on every call, because loading an optimizer's state overwrites it.
+            if isinstance(optimizer, torch.optim.Adam) and not group["fused"]:
+                group["fused"] = True
+                for state in optimizer.state.values():
+                    state["step"] = state["step"].to(self.device)
+        update = partial(self._update, networks)
+        if self.device.type != "cuda" or self._update_varies:
+            return update
+
+        made_from = [networks, vars(self).get("ent_coef_tensor"), *(o.state for o in optimizers)]
+        constants: list[object] = [batch_size, self.gamma, self.target_entropy]
+        graph = self._graph
+        if (
+            not graph
+            or graph.constants != constants
+            or any(map(is_not, graph.made_from, made_from))
+        ):
+            graph = self._graph = _Graph(graphed(update, optimizers), made_from, constants)
+        return graph.update
 
     def _features(self, observations: PyTorchObs) -> Tensor:
         return self.actor.extract_features(observations, self.actor.features_extractor)
 
-    def _update(self, networks: _Networks, batch: ReplayBufferSamples) -> Tensor:
+    def _columns(self, batch: ReplayBufferSamples) -> list[Tensor]:
+        """The arguments of `_update`."""
+        states, next_states = map(self._features, (batch.observations, batch.next_observations))
+        columns = [states, batch.actions, batch.rewards, next_states, batch.dones]
+        return columns if batch.discounts is None else [*columns, batch.discounts]
+
+    def _update(
+        self,
+        networks: _Networks,
+        states: Tensor,
+        actions: Tensor,
+        rewards: Tensor,
+        next_states: Tensor,
+        dones: Tensor,
+        discounts: Tensor | None = None,
+    ) -> Tensor:
         """One SAC update. Returns the values of `_METRIC_NAMES`."""
-        states = self._features(batch.observations)
-        next_states = self._features(batch.next_observations)
         batch_size = len(states)
         # One actor pass serves both: the actor changes only at the end of the update.
         outputs = networks.actor.forward(torch.cat([states, next_states]))[0]
         # Two draws, so that a seed gives the same noise as in stock SB3.
-        noise = torch.cat([torch.randn_like(batch.actions), torch.randn_like(batch.actions)])
+        noise = torch.cat([torch.randn_like(actions), torch.randn_like(actions)])
         sample = sample_actions(outputs, noise, torch)
 
         ent_coef, ent_coef_loss = self._update_ent_coef(sample.entropy[:batch_size])
-        targets = self._target_values(networks.targets, batch, next_states, sample, ent_coef)
-        critic_loss = self._update_critics(networks.critics, states, batch.actions, targets)
+        next_values = self._next_values(networks.targets, next_states, sample, ent_coef)
+        next_values.mul_(1 - dones).mul_(self.gamma if discounts is None else discounts)
+        critic_loss = self._update_critics(networks.critics, states, actions, next_values + rewards)
         actor_loss = self._update_actor(networks, states, sample.first(batch_size), ent_coef)
 
         metrics = [ent_coef, actor_loss, critic_loss]
@@ -161,22 +208,18 @@ class FastSAC(SAC):
         self.ent_coef_optimizer.step()
         return ent_coef, loss
 
-    def _target_values(
+    def _next_values(
         self,
         target_critics: StackedMlp,
-        batch: ReplayBufferSamples,
         next_states: Tensor,
         sample: ActionSample,
         ent_coef: Tensor,
     ) -> Tensor:
-        """(N, 1) values of reward + discount × (1 − done) × (min Q + ent_coef × entropy)."""
+        """(N, 1) values of min Q + ent_coef × entropy."""
         batch_size = len(next_states)
         next_actions = sample.actions[batch_size:]
-        next_entropy = sample.entropy[batch_size:]
-        discounts = self.gamma if batch.discounts is None else batch.discounts
         next_values = target_critics.forward(torch.cat([next_states, next_actions], 1)).amin(0)
-        next_values.addcmul_(next_entropy, ent_coef)
-        return next_values.mul_(1 - batch.dones).mul_(discounts).add_(batch.rewards)
+        return next_values.addcmul_(sample.entropy[batch_size:], ent_coef)
 
     def _update_critics(
         self, critics: StackedMlp, states: Tensor, actions: Tensor, targets: Tensor

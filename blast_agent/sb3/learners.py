@@ -101,6 +101,9 @@ def learned_state(model: Any) -> dict[str, Any]:
 def set_learned_state(model: Any, state: dict[str, Any]) -> None:
     """Load what `learned_state` returned into a model of the same shape."""
     model.set_parameters(state["parameters"])
-    model.elastic = state["elastic"]
+    model.elastic = state["elastic"] and {
+        name: [tensor.to(model.device) for tensor in tensors]
+        for name, tensors in state["elastic"].items()
+    }
     if state["entropy"] is not None:
         model.log_ent_coef.data.copy_(state["entropy"].data)

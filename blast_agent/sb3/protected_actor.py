@@ -75,7 +75,9 @@ class StreamSAC(SAC):
 
 
 class StreamFastSAC(StreamSAC, FastSAC):
-    pass
+    @property
+    def _update_varies(self) -> bool:
+        return bool(self.elastic) or self._n_updates < self.inherited * self.penalty_updates
 
 
 class StreamCrossQ(StreamSAC, FastCrossQ):

@@ -32,6 +32,7 @@ from blast_agent.store.records import (
     StreamPosition,
     TaskRecord,
     TrialRecord,
+    on_cpu,
 )
 
 CATALOG = "catalog.sqlite"
@@ -81,7 +82,7 @@ class Catalog:
 
     @property
     def settings(self) -> Settings:
-        return Settings.model_validate(self.get("settings", {}))
+        return on_cpu(Settings.model_validate(self.get("settings", {})))
 
     @property
     def weights(self) -> Weights:

@@ -1,5 +1,6 @@
 """Writing files so that no failure leaves half of one, and none lies outside the folder."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from safetensors import SafetensorError
 from blast_agent.errors import BlastError, StorageError
 
 STAGING_PREFIX = ".writing-"
+# What Windows and some network file systems answer. A real failure, such as EIO, still counts.
+_CANNOT_SYNC_DIRECTORIES = (errno.EACCES, errno.EINVAL, errno.ENOTSUP)
 
 
 def unlinked(path: Path) -> Path:
@@ -20,8 +23,8 @@ def unlinked(path: Path) -> Path:
     return path
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
     finally:
@@ -41,10 +44,14 @@ def staged(directory: Path, label: str = "") -> Iterator[Path]:
             yield Path(scratch)
             files = sorted(Path(scratch).iterdir())
             for file in files:
-                _sync(file)
+                _sync(file, os.O_RDWR)
             for file in files:
                 file.replace(directory / file.name)
-        _sync(directory)
+        try:
+            _sync(directory, os.O_RDONLY)
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC_DIRECTORIES:
+                raise
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StorageError(f"cannot write to {directory}: {reason}") from error

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.envs.description import EnvDescription
@@ -19,6 +19,17 @@ Coverage = dict[str, int]  # the revision of each task
 Signature = tuple[float, ...]  # what an environment does under fixed seeds and actions
 
 LEARNED_ERRORS = 2  # the standard errors by which a reference must beat random play
+
+Options = TypeVar("Options", Recipe, Settings)
+
+
+def on_cpu(options: Options) -> Options:
+    """A folder never remembers a device, as the next machine to open it may not have that one."""
+    return options.model_copy(update={"device": "cpu"})
+
+
+StoredRecipe = Annotated[Recipe, AfterValidator(on_cpu)]
+StoredSettings = Annotated[Settings, AfterValidator(on_cpu)]
 
 
 class Returns(Schema):
@@ -146,7 +157,7 @@ class PolicyRecord(Schema):
     tasks: tuple[str, ...]
     covers: Coverage
     weights: Weights
-    recipe: Recipe
+    recipe: StoredRecipe
     seed: int
     returns: dict[str, Returns]  # on episodes that had no part in choosing it
     stand_ins: dict[str, float] = Field(default_factory=dict)  # for tasks that were not played
@@ -160,7 +171,7 @@ class TrialRecord(Schema):
     loss: float  # χ_T; 1 if training diverged
     surplus: float = 0  # the mean relative return above 1, which χ_T leaves out
     covers: Coverage
-    recipe: Recipe
+    recipe: StoredRecipe
     seed: int
     screening: bool = False  # with a cheaper learner than `recipe`
     steps: int = 0  # of the simulator
@@ -263,7 +274,7 @@ class InboxEntry(Schema):
     id: str = ""  # the checksum of its file
     task: Task
     spaces: Spaces
-    settings: Settings
+    settings: StoredSettings
     visit: str
     owner: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # the scheduler that saved it
     saved_at: int  # in nanoseconds; gives the inbox its order

@@ -50,6 +50,8 @@ def _learner_bytes(model: Any, steps: int) -> Array:
         "generators": json.dumps(generators, default=np.ndarray.tolist),
         "torch_generator": torch.get_rng_state(),
     }
+    if model.device.type == "cuda":
+        state["cuda_generator"] = torch.cuda.get_rng_state(model.device)
     file = io.BytesIO()
     torch.save(state, file)
     return np.frombuffer(file.getvalue(), np.uint8)
@@ -80,6 +82,8 @@ def restore(model: Any, visit: StreamVisit, saved: dict[str, Any]) -> StreamVisi
     numpy_state, *states = json.loads(saved["generators"])
     np.random.set_state(numpy_state)
     torch.set_rng_state(saved["torch_generator"])
+    if model.device.type == "cuda" and "cuda_generator" in saved:
+        torch.cuda.set_rng_state(saved["cuda_generator"], model.device)
     for generator, state in zip(_generators(model), states, strict=True):
         generator.state = state
     _refill_replay_buffer(model, saved["rings"], model.num_timesteps)

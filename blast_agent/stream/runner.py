@@ -16,7 +16,7 @@ from blast_agent.core.budget import check_budget
 from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvFactory
 from blast_agent.memory import Memory
-from blast_agent.precision import available_device
+from blast_agent.precision import require_device
 from blast_agent.progress import report_progress, waiting
 from blast_agent.runtime.registry import once_there_is_room, scheduler_of
 from blast_agent.sb3.learners import exploration_over, learned_state, learner_for
@@ -171,7 +171,7 @@ def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "")
         stream = with_former_algorithm(stream, scheduler.folder)
     stream = stream.model_copy(update={"learner": stream.learner.completed(spaces, settings)})
     run = _Run(stream, settings, memory, label)
-    available_device(settings.device)
+    require_device(settings.device)
     settings.training.require_actions(spaces.discrete)
     if not (resume and scheduler.folder.exists()):
         check_budget(settings, spaces, [task.name for task in stream.visits()])
