@@ -38,7 +38,7 @@ from blast_agent.stream.runner import run_stream
 from blast_agent.tuning.blends import prior_blends
 
 STREAMS = Path(__file__).parents[1] / "envs"
-MOST_STEPS = 60_000
+MOST_STEPS = 30_000  # twice the target of `adapt`
 NEW_SEED = 1_000_000  # of the episodes that report
 
 

@@ -196,7 +196,8 @@ def test_a_task_that_was_never_learned_is_in_the_headline_and_fails_min_retentio
     options = {"task_params": {}, "agent": steered(gain=2.0), "rollout_steps": 100, **QUICK}
     assert memory.add(name="hopeless", **options).learned is False
     memory.retrain(**TINY)
-    assert cli("status", memory.path).stdout.startswith("Never learned (1 of 3 tasks): hopeless")
+    assert cli("status", memory.path).stdout.startswith("The memory falls short on ")
+    assert memory.status()["tasks"][2]["shortfall"]["cause"] == "it was never learned"
     flags = ["--env-factory", ROOT / "tests/support.py:make_slider", "--min-retention", 0]
     assert "'hopeless' was never learned" in cli("eval", memory.path, *flags, status=1).stderr
 

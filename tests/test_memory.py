@@ -8,23 +8,21 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
 from support import (
     QUICK,
     TINY,
     Slider,
     assert_witnessed,
-    cli,
     expert_data,
     log_of,
     make_slider,
     python,
 )
 
-from blast_agent import BlastError, FastSAC, Memory
+from blast_agent import BlastError, Memory
 from blast_agent.core import retention
 from blast_agent.core.evaluation import ENDLESS_EPISODE_STEPS, play_episodes
 from blast_agent.data.transitions import each, rows_of
@@ -88,20 +86,6 @@ def test_a_change_of_mind_takes_longer_in_long_episodes(episode_steps, needed):
 
 def test_one_step_of_history_also_tells_opposite_tasks_apart(memory):
     assert min(r.mean for r in memory.retrain(context="history").returns.values()) > 43
-
-
-def test_a_task_without_an_environment_has_a_labelled_stand_in(tmp_path):
-    memory = Memory(tmp_path)
-    memory.add(expert_data(), name="lost", **QUICK)
-    memory.retrain(**TINY)
-    poor = memory.status()["memory_policy"]
-    outcome = memory.retrain()
-    good = memory.status()["memory_policy"]
-    assert outcome.promoted and "offline stand-in for lost" in outcome.reason
-    assert good["stand_ins"]["lost"] > 0.95 > poor["stand_ins"]["lost"]
-    assert (good["retention"], good["returns"]) == (None, {})
-    assert not memory.retrain(**TINY).promoted
-    assert "Retention of lost is unmeasured" in cli("status", tmp_path).stdout
 
 
 def test_a_better_policy_is_promoted_and_a_stale_one_is_replaced(memory):
@@ -313,21 +297,6 @@ def test_an_exported_belief_tells_tasks_apart_as_the_original_does(memory, tmp_p
         assert state == pytest.approx(own[0], abs=1e-3)
         seen = env.step(action[0])[0]
     assert policy.believed((state,))["reversed"] > 0.9
-
-
-@pytest.mark.parametrize("algorithm", [FastSAC, TD3, PPO, DQN])
-def test_the_policy_initialises_an_sb3_actor(memory, tmp_path, algorithm):
-    kind = {"discrete": algorithm is DQN}
-    if algorithm is DQN:
-        memory = Memory(tmp_path / "discrete")
-        memory.add(expert_data(**kind), name="ahead", **QUICK)
-    env = VecNormalize(make_vec_env(lambda: make_slider(kind)))
-    options = {"n_steps": 64} if algorithm is PPO else {"buffer_size": 200}
-    model = algorithm("MlpPolicy", env, policy_kwargs={"net_arch": [32, 32]}, seed=0, **options)
-    assert evaluate_policy(model, make_vec_env(lambda: make_slider(kind), seed=0))[0] < 42
-    memory.initialise(model, task="ahead", updates=400)
-    assert evaluate_policy(model, env)[0] > 44
-    model.learn(110)
 
 
 def test_videos(tmp_path):

@@ -35,3 +35,11 @@ def test_one_job_a_week_measures_every_earlier_task(tmp_path):
 def test_a_changing_world(tmp_path):
     printed = python(RECIPES / "changing_world.py", cwd=tmp_path).stdout
     assert printed == "9.81: kept 2000 of 2000 rows\n1.62: kept 2000 of 2000 rows\n"
+
+
+def test_logs_go_through_a_memory_and_back_into_stock_sb3(tmp_path):
+    lines = python(RECIPES / "from_logs.py", cwd=tmp_path).stdout.splitlines()
+    assert "estimate" in lines[0]
+    assert min(float(line.split()[-1]) for line in lines[-2:]) > 190
+    status = cli_json("status", tmp_path / "runs/from_logs/memory")
+    assert [task["name"] for task in status["tasks"]] == ["earth", "mars"]

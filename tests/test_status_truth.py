@@ -127,7 +127,7 @@ def test_an_environment_is_attached_to_a_task_later(tmp_path):
         memory.add(name="a", env=lambda: make_slider({"gain": -1}))
     assert memory.add(name="a", env=make_slider).learned
     status = memory.status()["memory_policy"]
-    assert (status["retention"] > 0.8, status["stale"], status["stand_ins"]) == (True, False, {})
+    assert (status["retention"] > 0.8, status["stale"], status["estimates"]) == (True, False, {})
     np.testing.assert_equal(memory.transitions().columns(), before.columns())
     with pytest.raises(BlastError, match="give data"):
         memory.add(name="b", env=make_slider)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import signal
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,9 @@ from blast_agent.sb3.steps import training_spaces
 from blast_agent.sb3.stored_agents import stored
 from blast_agent.schema import PositiveCount, Schema
 from blast_agent.selection.methods import resolve
+
+_LOGGER_GROUPS = {"memory_policy": "retention", "live_learner": "live_retention"}
+_UNSAFE_IN_KEYS = re.compile(r"[^\w .-]")
 
 
 class _Counts(Schema):
@@ -116,6 +120,7 @@ class BlastCallback(BaseCallback):
             self._scheduler.supplies.set_factory(env_factory)
         caught = [signal.SIGTERM] if handle_sigterm else []
         self._signals = StopSignals(caught, self._scheduler.interrupt)
+        self._logged: dict[str, dict[str, float]] = {}
         self._planner = Planner(self._scheduler, rule)
         self._planner.announce(task, eval_env, task_params, reference)
 
@@ -171,11 +176,25 @@ class BlastCallback(BaseCallback):
             on_finish=self._signals.release,
         )
         self._signals.catch()
+        self._logged = {}
+
+    def _log_retention(self) -> None:
+        """Hand new figures to the model's logger, which writes them at its next dump."""
+        latest = self._scheduler.dashboard.retention
+        if latest is self._logged or self._options.stream:  # a stream has only TensorBoard
+            return
+        self._logged = latest
+        for source, scores in latest.items():
+            for task, score in scores.items():
+                # SB3 does not quote a CSV's header, and its tables refuse long keys that are alike.
+                key = f"{_LOGGER_GROUPS[source]}/{_UNSAFE_IN_KEYS.sub('_', task)}"
+                self.logger.record(key, score, exclude=("stdout", "log"))
 
     def _on_step(self) -> bool:
         assert self.recording is not None
         if self.recording.is_behind:
             self.recording.add(self.locals)
+        self._log_retention()
         if self._signals.received:
             self._on_training_end()
         return self.recording.change is None

@@ -8,7 +8,7 @@ from inspect import Parameter
 
 import typer
 
-from blast_agent.cli import comparing, improving, inspecting, running, storing
+from blast_agent.cli import comparing, housekeeping, improving, inspecting, running, storing
 from blast_agent.cli.options import Command, setting_flags, training_flags, with_flags
 from blast_agent.cli.output import err
 from blast_agent.errors import BlastError
@@ -27,7 +27,11 @@ _COMMANDS: dict[str, tuple[Command, Callable[[], list[Parameter]]]] = {
     "eval": (inspecting.evaluate, lambda: setting_flags(["episodes", "episode_seconds", "seed"])),
     "export": (storing.export, list),
     "status": (inspecting.status, list),
-    "compact": (storing.compact, list),
+    "remove": (housekeeping.remove, list),
+    "rename": (housekeeping.rename, list),
+    "merge": (housekeeping.merge, list),
+    "rollback": (housekeeping.rollback, list),
+    "compact": (housekeeping.compact, list),
 }
 
 

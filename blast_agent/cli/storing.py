@@ -128,16 +128,16 @@ def export(
     folder: Folder,
     out: Annotated[Path | None, Option(metavar="DIR2", help="Where to write (DIR/export).")] = None,
     formats: Annotated[
-        str, Option("--format", metavar="LIST", help="Which to write.")
+        str, Option("--format", metavar="LIST", help="Of onnx, torch, hdf5 and sb3.")
     ] = "onnx,torch,hdf5",
     policy: PolicyId = None,
     task: Annotated[
-        str | None, Option(help="Tell the policy its task, as --context task needs.")
+        str | None, Option(help="Tell the policy its task, as sb3 and --context task need.")
     ] = None,
     env_factory: EnvFactory = None,
     as_json: Json = False,
 ) -> None:
-    """Write the policy as ONNX and as a PyTorch program, and the global buffer as HDF5."""
+    """Write the policy as ONNX, a PyTorch program or an SB3 model, and its rows as HDF5."""
     from blast_agent.store.files import unlinked
 
     out = out or unlinked(folder / "export")
@@ -145,10 +145,3 @@ def export(
         manifest = memory.export(out, listed(formats) or [], policy=policy, task=task)
     files = [str(out / file) for file in (*manifest["files"].values(), "manifest.json")]
     print(json.dumps(manifest, indent=2) if as_json else "\n".join(files))
-
-
-def compact(folder: Folder, as_json: Json = False) -> None:
-    """Keep only the selected rows. This cannot be undone, and ends tuning for these tasks."""
-    with opened(folder) as memory:
-        deleted = memory.compact()
-    show(memory.status() | {"deleted_rows": deleted}, as_json, f"Deleted {deleted:,} rows.")

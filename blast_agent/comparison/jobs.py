@@ -85,7 +85,7 @@ class Blending:
         steps += candidate.steps + tuning.steps
         if taught.records != job.records:
             rival = train(taught, None)
-            verdict = compare(taught, rival.policy, candidate.policy, IN_PLACE)
+            verdict = compare(taught, rival, candidate.policy, IN_PLACE)
             steps += rival.steps + verdict.steps
             if verdict.won:
                 job, candidate = taught, rival

@@ -33,7 +33,7 @@ _CLEAR_ERRORS = 2  # the standard errors by which a blend must win
 _EPISODES_PER_ROUND = 4
 _MOST_EPISODES = 60  # for each task
 # Confirming, scoring, retraining and promotion take about as long as this many, for each task.
-_EPISODES_PER_ADOPTION = 250
+_EPISODES_PER_ADOPTION = 100
 
 
 def can_improve(job: TrainingJob) -> list[str]:

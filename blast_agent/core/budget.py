@@ -78,7 +78,8 @@ def shares(sizes: Array, needs: Array, total: float) -> Array:
 def _needs(catalog: Catalog, tasks: Sequence[TaskRecord]) -> Array:
     retained: dict[str, float] = {}
     if policy := catalog.promoted:
-        retained = policy.stand_ins | policy.choosing_scores
+        retained = {name: one.retention for name, one in policy.estimates.items()}
+        retained |= policy.choosing_scores
     retention = np.array([retained.get(task.name, _NEW_TASK_RETENTION) for task in tasks])
     return np.asarray(1 + (NEED_OF_FORGOTTEN - 1) * (1 - retention))
 

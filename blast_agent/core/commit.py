@@ -151,9 +151,9 @@ def promote(
     catalog: Catalog, job: TrainingJob, evaluated: Evaluated, weights: Weights | None
 ) -> tuple[PolicyRecord, Measurement]:
     """Add the policy together with its λ and its selection of rows, and a point of its curve."""
-    last, candidate = catalog.promoted, evaluated.candidate
+    candidate = evaluated.candidate
     record = PolicyRecord(
-        id=last.id + 1 if last else 1,
+        id=catalog.last_policy_id + 1,
         file=catalog.arrays.save(candidate.policy.arrays),
         tasks=candidate.policy.tasks,
         covers=coverage_of(job.records),
@@ -161,10 +161,12 @@ def promote(
         recipe=job.recipe,
         seed=job.seed,
         returns=evaluated.returns,
-        stand_ins=evaluated.stand_ins,
+        estimates=evaluated.assessment.estimates,
+        confusions=evaluated.assessment.confusions,
         choosing_scores=candidate.scores,
     )
     catalog.append(record)
+    catalog.set("train_from_scratch", False)
     if catalog.budget:
         catalog.forget_old_policies()
     catalog.set("weights", record.weights)
@@ -214,11 +216,11 @@ def add_baselines(
     for record in records:
         catalog.put_task(record, catalog.kept(record))
     if policy := catalog.promoted:
-        stand_ins = {
-            name: one for name, one in policy.stand_ins.items() if name not in policy_returns
+        estimates = {
+            name: one for name, one in policy.estimates.items() if name not in policy_returns
         }
         catalog.put_policy(
-            policy.updated(returns=policy.returns | policy_returns, stand_ins=stand_ins)
+            policy.updated(returns=policy.returns | policy_returns, estimates=estimates)
         )
 
 

@@ -1,14 +1,20 @@
 """Deciding whether a new policy replaces the promoted one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from blast_agent.core.confusions import Pairs, confusions
+from blast_agent.core.estimates import estimate
 from blast_agent.core.evaluation import play_tasks, steps_in
 from blast_agent.core.retention import PROMOTION_MARGIN, beats, regressions, relative
 from blast_agent.core.training import Candidate, TrainingJob
 from blast_agent.core.workers import Workers
+from blast_agent.data.transitions import Array
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.seeds import derive
-from blast_agent.store.records import Returns
+from blast_agent.store.records import Estimate, Returns
 
 
 @dataclass(frozen=True)
@@ -19,11 +25,23 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Assessment:
+    """What rows alone say of a policy."""
+
+    estimates: dict[str, Estimate]  # for the tasks that lack an environment or a reference
+    confusions: Pairs
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {name: one.retention for name, one in self.estimates.items()}
+
+
+@dataclass(frozen=True)
 class Evaluated:
     candidate: Candidate
     verdict: Verdict
     returns: dict[str, Returns]
-    stand_ins: dict[str, float]
+    assessment: Assessment
 
     @property
     def steps(self) -> int:
@@ -42,26 +60,39 @@ class Retrained:
     steps: int = 0  # of the simulator
 
 
+def assess(job: TrainingJob, policy: MemoryPolicy, *also_kept: Mapping[str, Array]) -> Assessment:
+    """Held-out rows are those that neither the job nor `also_kept` has selected."""
+    tasks = {task.record.name: task for task in job.tasks if task.record.name in policy.tasks}
+    pairs, estimates = confusions(policy, {name: task.pool for name, task in tasks.items()}), {}
+    for name, task in tasks.items():
+        if name not in job.environments or task.record.learned is None:
+            kept = np.concatenate([task.kept, *(selection[name] for selection in also_kept)])
+            others = [other for pair in pairs if name in pair for other in pair if other != name]
+            estimates[name] = estimate(policy, task, kept, others)
+    return Assessment(estimates, pairs)
+
+
 def compare(
-    job: TrainingJob, policy: MemoryPolicy, incumbent: MemoryPolicy | None, workers: Workers
+    job: TrainingJob, candidate: Candidate, incumbent: MemoryPolicy | None, workers: Workers
 ) -> Verdict:
-    """Both policies play the same new episodes. A task that cannot be played has a stand-in."""
+    """Both policies play the same new episodes. A task that cannot be played has an estimate."""
     if incumbent is None:
         return Verdict(True, "it covers every task")
+    policy = candidate.policy
     seed, episodes = derive(job.seed, "promotion", incumbent.id), job.recipe.episodes
     new_returns = play_tasks(policy, job.environments, episodes, seed, workers)
     old_returns = play_tasks(incumbent, job.environments, episodes, seed, workers)
     steps = steps_in(new_returns) + steps_in(old_returns)
-    stand_ins = job.stand_ins(policy)
-    new = relative(new_returns, job.records) | stand_ins
-    old = relative(old_returns, job.records) | job.stand_ins(incumbent)
+    estimates = assess(job, policy, candidate.kept).scores
+    new = relative(new_returns, job.records) | estimates
+    old = relative(old_returns, job.records) | assess(job, incumbent, candidate.kept).scores
 
     rival = f"policy {incumbent.id}"
     if not new:
         return Verdict(False, f"it cannot be compared with {rival}: no task was learned", steps)
     basis = "on the same episodes"
-    if stand_ins:
-        basis = f"with an offline stand-in for {', '.join(stand_ins)}"
+    if estimates:
+        basis = f"by an estimate from rows for {', '.join(estimates)}"
     if lost := ", ".join(regressions(new, old)):
         reason = f"it loses over {PROMOTION_MARGIN} to {rival} on {lost}, {basis}"
         return Verdict(False, reason, steps)

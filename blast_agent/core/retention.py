@@ -3,10 +3,6 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-import numpy as np
-
-from blast_agent.data.transitions import Transitions
-from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.store.records import Returns, TaskRecord
 
 PROMOTION_MARGIN = 0.05  # the most that a better policy may lose on any one task
@@ -27,14 +23,6 @@ def imitated(returns: Mapping[str, Returns], tasks: Sequence[TaskRecord]) -> dic
     """The share that a policy reaches of what each task's rows teach, clipped at 1."""
     scores = {t.name: t.imitated(returns[t.name].mean) for t in tasks if t.name in returns}
     return {name: score for name, score in scores.items() if score is not None}
-
-
-def imitation(policy: MemoryPolicy, rows: Transitions) -> float:
-    """The offline stand-in for a return: the share of the local actions' variance explained."""
-    own = policy.spaces.encode_actions(policy.act_on(rows))
-    wanted = policy.spaces.encode_actions(rows.local_actions)
-    error = np.square(own - wanted).sum(1).mean() / max(wanted.var(0).sum(), 1e-3)
-    return float(max(1 - error, 0))
 
 
 def retention(scores: Mapping[str, float]) -> float | None:

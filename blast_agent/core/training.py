@@ -9,7 +9,7 @@ from blast_agent.core.baselines import CHOOSING_EPISODES
 from blast_agent.core.consolidation import selection_rng
 from blast_agent.core.evaluation import Environments, play_tasks, steps_in, try_out
 from blast_agent.core.experience import Revision
-from blast_agent.core.retention import forgetting_loss, imitated, imitation
+from blast_agent.core.retention import forgetting_loss, imitated
 from blast_agent.data.episodes import windows
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from blast_agent.offline.batches import TrainingTask
 
 GOOD_ENOUGH_LOSS = 0.03
-_STAND_IN_ROWS = 4096
 _QUICK_CHECK_EPISODES = 30  # enough to see a fast gait that fails in one episode of eight
 _LEAST_KNOWN_TASKS = 3  # with fewer, starting from the last policy would save little
 _REPAIRS = 2  # further trainings of a continued policy, on the tasks where it falls short
@@ -93,17 +92,19 @@ class TrainingJob:
             tasks.append(TaskRows(record, catalog.pool(record), catalog.kept(record), pruner))
         return cls(catalog.spaces, tasks, environments, settings.training, settings.seed)
 
-    def from_last_policy(self, catalog: Catalog, settings: Settings) -> Self:
-        """The same job, starting from the promoted policy if that fits and saves time."""
+    def from_last_policy(self, catalog: Catalog, settings: Settings, always: bool = False) -> Self:
+        """The same job, from the promoted policy if that fits, and unless `always` saves time."""
         last, names = catalog.promoted, tuple(task.name for task in self.records)
         can_be_checked = self.measurable and set(names) <= self.environments.keys()
         if last is None or self.spaces.has_images or not can_be_checked:
+            return self
+        if catalog.get("train_from_scratch"):  # a task has been removed
             return self
         fits = last.recipe == on_cpu(self.recipe) and last.tasks == names[: len(last.tasks)]
         if not (fits and self.recipe.anchor and last.spaces is None):
             return self
         known = [task.name for task in self.records if last.covers.get(task.name) == task.revision]
-        if len(known) < _LEAST_KNOWN_TASKS:
+        if len(known) < _LEAST_KNOWN_TASKS and not always:
             return self
         try:
             previous = Previous(catalog.load_policy(last), _sharing_one_effort(known))
@@ -139,17 +140,6 @@ class TrainingJob:
     @property
     def measurable(self) -> bool:
         return any(task.learned and task.name in self.environments for task in self.records)
-
-    def stand_ins(self, policy: MemoryPolicy) -> dict[str, float]:
-        """Offline estimates for the tasks that lack an environment or a reference."""
-        estimates = {}
-        for task in self.tasks:
-            name = task.record.name
-            if name not in self.environments or task.record.learned is None:
-                rows = task.pool[:: len(task.pool) // _STAND_IN_ROWS + 1].in_memory()
-                told = policy.for_task(name) if policy.takes_task else policy
-                estimates[name] = imitation(told, rows)
-        return estimates
 
     def loss(self, returns: Mapping[str, Returns]) -> float:
         """How far a policy falls short of what the rows teach; 1 if nothing could be measured."""

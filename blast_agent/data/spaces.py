@@ -278,6 +278,13 @@ class Spaces(Schema):
         half_range = xp.asarray(half_range, dtype=xp.float32)
         return (centre + half_range * encoded).reshape(-1, *self.action_shape)
 
+    @property
+    def extreme_actions(self) -> Array:
+        """The least action and the greatest."""
+        if self.discrete:
+            return np.array([0, self.action_count - 1])
+        return np.array([self.action_low, self.action_high], np.float32)
+
     def random_actions(self, count: int, rng: np.random.Generator) -> Array:
         """(count, *action_shape) uniformly random actions."""
         if self.discrete:

@@ -48,13 +48,13 @@ def fit_belief(
 
     The networks start from the `previous` arrays, if given, which know the first of the tasks.
     """
-    if len(tasks) == 1:
-        updates = 0  # there is nothing to tell apart
     examples = []
     for rows, one_hot in zip(tasks, np.eye(len(tasks)), strict=True):
         examples.append(_classifier_examples(rows, spaces, one_hot))
 
-    arrays = _fit_classifier(examples, spaces.feature_size, updates, dtype, device, previous)
+    # A single task has nothing to be told from. Its predictor still measures novelty.
+    count = updates if len(tasks) > 1 else 0
+    arrays = _fit_classifier(examples, spaces.feature_size, count, dtype, device, previous)
     every_task_has_steps = all(_has_step(task).any() for task in examples)
     if updates > 0 and every_task_has_steps:
         steps = [_predictor_examples(task, spaces.feature_size) for task in examples]

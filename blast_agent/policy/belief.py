@@ -8,7 +8,7 @@ task's dynamics, and so gives the likelihood of the change in the observation.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,16 @@ _LOWEST_FLOOR = 1e-30  # a switch takes 18 steps
 _HIGHEST_FLOOR = 1e-6  # a switch takes 4 steps
 _MIN_LOG_SCALE = -6
 _MAX_LOG_SCALE = 2
+_SURPRISE_RATE = 0.04
+_NOVEL_SURPRISE = 0.7  # a novelty of one half. A feature that errs as expected has about 0.4
+_NOVELTY_STEEPNESS = 6
+
+
+def _split(predicted: Any, feature_size: int) -> tuple[Any, Any]:
+    """The (N, 1, feature_size) log scale and the (N, tasks, feature_size) means."""
+    task_count = predicted.shape[1] // feature_size - 1
+    log_scale = predicted[:, None, :feature_size].clip(_MIN_LOG_SCALE, _MAX_LOG_SCALE)
+    return log_scale, predicted[:, feature_size:].reshape(-1, task_count, feature_size)
 
 
 def log_likelihoods(predicted: Any, change: Any, xp: Any = np, worlds: Any = None) -> Any:
@@ -52,12 +62,9 @@ def log_likelihoods(predicted: Any, change: Any, xp: Any = np, worlds: Any = Non
     task's mean. The distribution is Student's t with 3 degrees of freedom. With `worlds`, the
     result is (N, worlds), and each world's mean blends those of its tasks.
     """
-    feature_size = change.shape[1]
-    task_count = predicted.shape[1] // feature_size - 1
-    means = predicted[:, feature_size:].reshape(-1, task_count, feature_size)
+    log_scale, means = _split(predicted, change.shape[1])
     if worlds is not None:
         means = worlds @ means
-    log_scale = predicted[:, None, :feature_size].clip(_MIN_LOG_SCALE, _MAX_LOG_SCALE)
     errors = (change[:, None] - means) / xp.exp(log_scale)
     return (-2 * xp.log1p(errors * errors / 3) - log_scale).sum(2)
 
@@ -66,9 +73,30 @@ def _capped_log_odds(logits: Any, xp: Any) -> Any:
     return (logits - xp.amax(logits, 1)[:, None]).clip(min=-_MAX_LOG_ODDS)
 
 
-def world_log_odds(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any = np) -> Any:
+class Prediction(NamedTuple):
+    """Of the last step. At an episode's start it means nothing."""
+
+    outputs: Any  # the predictor's, as `log_likelihoods` takes them
+    change: Any  # (N, feature_size) as it really was, in the predictor's units
+
+
+def prediction(arrays: Mapping[str, Any], features: Any, history: Any) -> Prediction:
+    change = (features - history[:, : features.shape[1]]) * history[:, -1:]
+    outputs = mlp_forward(arrays, history[:, :-1], PREDICTOR)
+    return Prediction(outputs, change / arrays[CHANGE_UNIT])
+
+
+def physics_log_odds(arrays: Mapping[str, Array], features: Array, history: Array) -> Array:
+    """(N, tasks) log-odds of each task by the predictor alone."""
+    log_odds: Array = _capped_log_odds(log_likelihoods(*prediction(arrays, features, history)), np)
+    return log_odds
+
+
+def world_log_odds(
+    arrays: Mapping[str, Any], features: Any, history: Any, predicted: Prediction | None, xp: Any
+) -> Any:
     """(N, worlds) log-odds of each world given the last step, from the classifier and predictor."""
-    log_odds = _log_odds_of_step(arrays, features, history, xp)
+    log_odds = _log_odds_of_step(arrays, features, history, predicted, xp)
     has_step, worlds = history[:, -1:], arrays.get(WORLDS)
     if worlds is not None:
         handicap = has_step * _BETWEEN_AT_STEP + (1 - has_step) * _BETWEEN_AT_START
@@ -80,23 +108,36 @@ def world_log_odds(arrays: Mapping[str, Any], features: Any, history: Any, xp: A
     return log_odds
 
 
-def _log_odds_of_step(arrays: Mapping[str, Any], features: Any, history: Any, xp: Any) -> Any:
+def _log_odds_of_step(
+    arrays: Mapping[str, Any], features: Any, history: Any, predicted: Prediction | None, xp: Any
+) -> Any:
     inputs, worlds = history_inputs(features, history, xp), arrays.get(WORLDS)
     from_classifier = _capped_log_odds(mlp_forward(arrays, inputs, CLASSIFIER), xp)
-    if CHANGE_UNIT not in arrays:  # no predictor was trained, as with a single task
+    if predicted is None:
         return from_classifier
     if worlds is not None:  # a step between two tasks may look like either's
         from_classifier = xp.log((xp.exp(from_classifier) @ xp.ceil(worlds).T).clip(max=1))
-
-    feature_size = features.shape[1]
-    change = inputs[:, feature_size : 2 * feature_size] / arrays[CHANGE_UNIT]
-    predicted = mlp_forward(arrays, history[:, :-1], PREDICTOR)
-    from_predictor = _capped_log_odds(log_likelihoods(predicted, change, xp, worlds), xp)
+    from_predictor = _capped_log_odds(log_likelihoods(*predicted, xp, worlds), xp)
 
     # The classifier alone at an episode's start; then predictor + weight × classifier.
     has_step = history[:, -1:]
     correction = from_predictor - (1 - _CLASSIFIER_WEIGHT) * from_classifier
     return from_classifier + has_step * correction
+
+
+def updated_surprise(
+    surprise: Any, predicted: Prediction, shares: Any, has_step: Any, xp: Any
+) -> Any:
+    """(N, feature_size): a running mean of how badly the believed world predicts each feature."""
+    log_scale, means = _split(predicted.outputs, predicted.change.shape[1])
+    errors = (predicted.change - (shares[:, :, None] * means).sum(1)) / xp.exp(log_scale[:, 0])
+    return surprise + _SURPRISE_RATE * (xp.log1p(errors * errors / 3) * has_step - surprise)
+
+
+def novelty(surprise: Any, xp: Any) -> Any:
+    """(N, 1), from 0 to 1. It goes by the worst feature, as new physics may move only one."""
+    odds = (xp.amax(surprise, 1)[:, None] / _NOVEL_SURPRISE) ** _NOVELTY_STEEPNESS
+    return odds / (1 + odds)
 
 
 def task_shares(arrays: Mapping[str, Any], belief: Any) -> Any:

@@ -21,7 +21,8 @@ from blast_agent.policy.memory_policy import MemoryPolicy
 if TYPE_CHECKING:
     import torch
 
-FILES = {"onnx": "policy.onnx", "torch": "policy.pt2", "hdf5": "buffer.hdf5"}
+FILES = {"onnx": "policy.onnx", "torch": "policy.pt2", "hdf5": "buffer.hdf5", "sb3": "model.zip"}
+USUAL_FORMATS = ("onnx", "torch", "hdf5")
 MANIFEST = "manifest.json"
 _EXAMPLE_BATCH_SIZE = 2  # torch.export would treat a size of 1 as fixed
 
@@ -71,6 +72,7 @@ def describe_policy(policy: MemoryPolicy) -> dict[str, Any]:
         "inputs": [*observations, {"name": "state", **state}],
         "outputs": [{"name": "action", **action}, {"name": "next_state", **state}],
         "initial_state": [0.0] * policy.state_size,
+        "novelty_column": policy.state_size - 1 if policy.measures_novelty else None,
     }
 
 
@@ -79,10 +81,16 @@ def write_all(
     formats: Sequence[str],
     policy: MemoryPolicy | None,
     buffer: Buffer | None,
+    sb3_model: bytes | None,
 ) -> dict[str, Any]:
     """Write what is given into the folder `out`, with the manifest, which is also returned."""
     manifest: dict[str, Any] = {"files": {name: FILES[name] for name in formats}}
-    if policy:
+    if sb3_model:
+        (out / FILES["sb3"]).write_bytes(sb3_model)
+        assert policy is not None
+        algorithm = "DQN" if policy.spaces.discrete else "SAC"
+        manifest |= {"policy_id": policy.id, "task": policy.task, "sb3_algorithm": algorithm}
+    if policy and {"onnx", "torch"} & {*formats}:
         _write_policy(policy, formats, out)
         manifest |= describe_policy(policy)
     if buffer:

@@ -22,10 +22,14 @@ from blast_agent.errors import BlastError, unknown
 from blast_agent.policy.belief import (
     BELIEF_FLOOR,
     BELIEF_HIDDEN,
+    CHANGE_UNIT,
     SHARES_BETWEEN,
     WORLDS,
+    novelty,
+    prediction,
     task_shares,
     updated_belief,
+    updated_surprise,
     world_log_odds,
 )
 from blast_agent.policy.network import actor_inputs, history_after, history_before, mlp_forward
@@ -175,34 +179,69 @@ class MemoryPolicy:
         """
         if self.context != "belief":
             return {}
-        belief = task_shares(self.arrays, state[0][:, self._history_size :])
+        belief = task_shares(self.arrays, state[0][:, self._belief_columns])
         return dict(zip(self.tasks, belief.T, strict=True))
+
+    def novelty(self, state: tuple[Array, ...]) -> Array:
+        """How far the last few dozen steps are from every known task. It starts each episode at 0.
+
+        :param state: A state that `predict` returned.
+        :return: (N,) values from 0 to 1. Over one half, the world is probably not a known one.
+        """
+        if not self.measures_novelty:
+            raise BlastError(
+                "novelty needs a policy that infers its task: one with context 'belief', without "
+                "for_task, and trained on whole steps by this version"
+            )
+        return np.asarray(state[0][:, -1])
+
+    @property
+    def measures_novelty(self) -> bool:
+        return self._has_predictor and self.task is None
 
     @property
     def state_size(self) -> int:
-        """A state holds the history, followed by the belief if `context="belief"`."""
-        if self.context == "belief":
-            return self._history_size + len(self.arrays.get(WORLDS, self.tasks))
-        return self._history_size
+        """A state holds the history, then any belief, each feature's surprise, and the novelty."""
+        novelty_size = self.spaces.feature_size + 1 if self._has_predictor else 0
+        return int(self._belief_columns.stop) + novelty_size
+
+    def inputs_in(self, rows: Transitions) -> tuple[Array, Array]:
+        """The features of each stored row, and the history on reaching it."""
+        previous = encode_images(self.arrays, self.spaces, rows.previous_observations)
+        history = history_before(replace(rows, previous_observations=previous), self.spaces.seen)
+        return self._features(rows.observations, np), history
 
     def act_on(self, rows: Transitions) -> Array:
         """The action in each stored row, given its history and a uniform prior belief."""
-        previous = encode_images(self.arrays, self.spaces, rows.previous_observations)
-        history = history_before(replace(rows, previous_observations=previous), self.spaces.seen)
-        state = np.zeros((len(rows), self.state_size), np.float32)
-        state[:, : self._history_size] = history
-        actions, _ = self.step(rows.observations, state)
-        return np.asarray(actions)
+        return self.act_along(rows, 1)
+
+    def act_along(self, rows: Transitions, steps: int) -> Array:
+        """As `act_on`, but each stretch of `steps` rows passes its belief on, like an episode."""
+        states = np.zeros((len(rows), self.state_size), np.float32)
+        states[:, : self._history_size] = self.inputs_in(rows)[1]
+        actions = np.empty((len(rows), *self.spaces.action_shape), self.spaces.action_dtype)
+        for step in range(min(steps, len(rows))):
+            now = slice(step, None, steps)
+            actions[now], after = self.step(rows_of(rows.observations, now), states[now])
+            following = states[step + 1 :: steps]
+            following[:, self._belief_columns] = after[: len(following), self._belief_columns]
+        return actions
 
     def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
         """The actions and the next (N, state_size) state. `xp` is NumPy, or torch for export."""
         features = self._features(observations, xp)
         history = state[:, : self._history_size]
-        belief = state[:, self._history_size :]  # has no columns in other contexts
+        belief = state[:, self._belief_columns]  # has no columns in other contexts
+        of_novelty = state[:, self._belief_columns.stop :]
         if self.context == "belief" and self.task is None:
-            log_odds = world_log_odds(self.arrays, features, history, xp)
+            predicted = prediction(self.arrays, features, history) if self._has_predictor else None
+            log_odds = world_log_odds(self.arrays, features, history, predicted, xp)
             belief = updated_belief(belief, log_odds, self.arrays[BELIEF_FLOOR], xp)
             outputs = self._act_on_belief(features, belief, xp)
+            if predicted:
+                shares, has_step = task_shares(self.arrays, belief), history[:, -1:]
+                surprise = updated_surprise(of_novelty[:, :-1], predicted, shares, has_step, xp)
+                of_novelty = xp.concatenate([surprise, novelty(surprise, xp)], axis=1)
         else:
             told: Mapping[Any, float] = self.blend or {self.task: 1.0}
             outputs = 0
@@ -215,8 +254,8 @@ class MemoryPolicy:
                 belief = xp.asarray(shares, dtype=xp.float32) * xp.ones_like(belief)
 
         encoded = self._encoded_actions(outputs, xp)
-        next_state = xp.concatenate([history_after(features, encoded, xp), belief], axis=1)
-        return self.spaces.decode_actions(encoded, xp), next_state
+        parts = [history_after(features, encoded, xp), belief, of_novelty]
+        return self.spaces.decode_actions(encoded, xp), xp.concatenate(parts, axis=1)
 
     def _actor(self, features: Any, history: Any, task: Any, xp: Any) -> Any:
         inputs = actor_inputs(self.context, features, history, task, xp)
@@ -238,6 +277,15 @@ class MemoryPolicy:
         if xp is np and second_share.max() < _NEGLIGIBLE_SHARE:  # an export cannot branch
             return outputs
         return outputs + second_share[:, None] * (self._actor(features, None, second, xp) - outputs)
+
+    @property
+    def _belief_columns(self) -> slice:
+        worlds = len(self.arrays.get(WORLDS, self.tasks)) if self.context == "belief" else 0
+        return slice(self._history_size, self._history_size + worlds)
+
+    @property
+    def _has_predictor(self) -> bool:
+        return self.context == "belief" and CHANGE_UNIT in self.arrays
 
     @property
     def _history_size(self) -> int:

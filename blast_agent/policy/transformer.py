@@ -28,7 +28,7 @@ class TransformerPolicy(MemoryPolicy):
     def state_size(self) -> int:
         return 1 + (self._window - 1) * self._step_size
 
-    def act_on(self, rows: Transitions) -> Array:
+    def act_along(self, rows: Transitions, steps: int) -> Array:
         """The action in each stored row, as if it began an episode."""
         actions, _ = replace(self).predict(rows.observations)  # a copy has no state of its own
         return actions

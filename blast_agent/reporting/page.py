@@ -60,6 +60,7 @@ def page(folder: RunFolder, posterior: Posterior | None, comparison: Path | None
     templates = Environment(loader=PackageLoader("blast_agent.reporting", ""), autoescape=True)
     return templates.get_template("page.html").render(
         name=folder.path.name,
+        verdict=summary["verdict"],
         tasks=task_rows(summary),
         notes=notes(summary),
         curves=_image(run_figures.curves, tasks, points) if points else None,

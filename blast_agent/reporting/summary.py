@@ -10,6 +10,7 @@ from blast_agent.core.retention import (
     retention,
     sequential_forgetting,
 )
+from blast_agent.reporting.diagnosis import diagnosis, verdict
 from blast_agent.store.catalog import Catalog
 from blast_agent.store.records import (
     Boundary,
@@ -83,17 +84,32 @@ def problems_in(catalog: Catalog) -> list[str]:
     return [*map(str, catalog.failures), *unreadable]
 
 
-def _policy(
-    policy: PolicyRecord, returns: Mapping[str, Returns], tasks: Sequence[TaskRecord], stale: bool
-) -> Summary:
+def _policy(policy: PolicyRecord, tasks: Sequence[TaskRecord], stale: bool) -> Summary:
     return {
         "id": policy.id,
         "tasks": list(policy.tasks),
         "stale": stale,
-        "stand_ins": policy.stand_ins,
+        "rolled_back": policy.kept_for == coverage_of(tasks),
+        "estimates": {
+            name: one.model_dump() | {"low": one.is_low} for name, one in policy.estimates.items()
+        },
+        "confusions": [list(pair) for pair in policy.confusions],
         "recipe": policy.recipe.model_dump(mode="json"),
-        **performance(returns, tasks, policy.tasks[-1]),
+        **performance(policy.returns, tasks, policy.tasks[-1]),
     }
+
+
+def _policies(catalog: Catalog, tasks: Sequence[TaskRecord]) -> list[Summary]:
+    stored = catalog.policies
+    return [
+        {
+            "id": policy.id,
+            "tasks": list(policy.tasks),
+            "retention": retention(normalised(policy.returns, tasks)),
+            "promoted": policy is stored[-1],
+        }
+        for policy in sorted(stored, key=lambda policy: policy.id)
+    ]
 
 
 def _trial(trial: TrialRecord) -> Summary:
@@ -117,20 +133,18 @@ def summarise(
     catalog: Catalog,
     writer: str | None = None,
     policy: PolicyRecord | None = None,
-    returns: Mapping[str, Returns] | None = None,
 ) -> Summary:
-    """`policy` and its `returns` default to the promoted one and those measured at promotion."""
+    """`policy` defaults to the promoted one, with what was measured at its promotion."""
     tasks, pending, policy = catalog.tasks, _pending(catalog), policy or catalog.promoted
     names, weights, budget = heuristic_names(tasks), catalog.weights, catalog.budget
     memory_policy, live_learner = None, None
     if policy:
         stale = bool(pending) or policy.covers != coverage_of(tasks)
-        memory_policy = _policy(
-            policy, policy.returns if returns is None else returns, tasks, stale
-        )
+        memory_policy = _policy(policy, tasks, stale)
     if live := catalog.latest_measurement("live_learner", complete=True):
         live_learner = {"step": live.step, **performance(live.returns, tasks, live.current_task)}
-    return {
+    covered, failures = policy.covers if policy else {}, catalog.failures
+    summary = {
         "format": catalog.version,
         "steps": catalog.steps,
         "writer": writer,
@@ -138,10 +152,18 @@ def summarise(
         "problems": problems_in(catalog),
         "tasks": [
             task.model_dump(mode="json", exclude={"probe_spread", "digests", "signature"})
-            | {"reference": task.reference, "learned": task.learned}
+            | {
+                "reference": task.reference,
+                "learned": task.learned,
+                "shortfall": diagnosis(
+                    task, memory_policy, failures, covered.get(task.name) != task.revision
+                ),
+            }
             for task in tasks
         ],
         "memory_policy": memory_policy,
+        "confusions": memory_policy["confusions"] if memory_policy else [],
+        "policies": _policies(catalog, tasks),
         "live_learner": live_learner,
         "weights": dict(zip(names, weights.over(names).tolist(), strict=True)) if names else {},
         "tilt": weights.tilt_over(names),
@@ -155,3 +177,4 @@ def summarise(
         "settings": catalog.settings.model_dump(mode="json"),
         "stream": catalog.get("stream"),
     }
+    return {"verdict": verdict(summary), **summary}

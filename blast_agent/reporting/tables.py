@@ -11,7 +11,7 @@ from rich.text import Text
 from blast_agent.reporting.summary import Summary
 
 _ROWS_SHOWN = 8
-_MEASURES = {"mean": "relative_return", "retention": "retention", "χ_T": "chi_T", "χ_j": "chi_j"}
+_MEASURES = {"mean": "relative_return", "retention": "retention"}
 _POLICIES = {"memory_policy": "memory policy", "live_learner": "live learner"}
 
 
@@ -30,12 +30,14 @@ def blend_text(shares: dict[str, float]) -> str:
 
 def _cells(policy: Summary, task: str) -> list[str]:
     returns = policy["returns"].get(task)
+    estimate = policy.get("estimates", {}).get(task)
+    estimated = f"est. {_figure(estimate['retention'])}" if estimate else None
     if returns is None:
-        return ["unmeasured" if task in policy.get("stand_ins", ()) else "-", "-"]
+        return ["unmeasured", estimated] if estimated else ["-", "-"]
     mean, spread = returns["mean"], returns["deviation"]
     return [
         f"{raw_return(mean, spread)} ± {raw_return(spread, mean)}",
-        _figure(returns["relative"]),
+        estimated or _figure(returns["relative"]),
     ]
 
 
@@ -71,7 +73,7 @@ def _table(summary: Summary) -> Table:
     table.add_column(headers[0], overflow="fold")
     for header in headers[1:]:
         table.add_column(header, justify="right", no_wrap=True)
-    styles = [""] * len(summary["tasks"]) + ["", "bold", "dim", "dim"]
+    styles = [""] * len(summary["tasks"]) + ["", "bold"]
     for row, style in zip(rows, styles, strict=False):
         table.add_row(*map(Text, row), style=style)
     return table
@@ -93,20 +95,26 @@ def _work_notes(summary: Summary) -> list[str]:
 def _task_notes(summary: Summary) -> list[str]:
     lines = []
     for task in summary["tasks"]:
+        if shortfall := task["shortfall"]:
+            lines.append(
+                f"{task['name']} falls short, most likely because {shortfall['cause']}. "
+                f"{shortfall['next_step']}"
+            )
         if task["learned"] is False:
             lines.append(
-                f"{task['name']} was never learned: its reference is no better than a random "
-                "policy's return, so it has no normalised return."
-            )
-        elif task["learned"] is None:
-            lines.append(
-                f"{task['name']} has no normalised return: nothing measured its reference."
+                f"The reference of {task['name']} is no better than a random policy's return, so "
+                "the means leave it out."
             )
         if blend := task["blend"]:
             lines.append(
                 f"{task['name']} now follows the blend {blend_text(blend['shares'])}, which earned "
                 f"{raw_return(blend['returns']['mean'])} when it was adopted."
             )
+    for one, other in summary["confusions"][:_ROWS_SHOWN]:
+        lines.append(
+            f"The policy cannot tell {one} from {other}. If they call for different actions, "
+            "tell it the task with policy.for_task(name)."
+        )
     for key, label in _POLICIES.items():
         returns = summary[key]["returns"] if summary[key] else {}
         rates = [f"{n} {r['success']:.0%}" for n, r in returns.items() if r["success"] is not None]
@@ -115,16 +123,51 @@ def _task_notes(summary: Summary) -> list[str]:
     return lines
 
 
-def _policy_notes(policy: Summary | None) -> list[str]:
+def _estimate_notes(estimates: Summary) -> list[str]:
+    if not estimates:
+        return []
+    lines = [
+        "est. marks an estimate, not a measurement: it goes by how closely the policy follows a "
+        "task's local policy in rows that it was not trained on."
+    ]
+    if seen := [name for name, estimate in estimates.items() if not estimate["held_out"]]:
+        lines.append(f"{', '.join(seen)} had no rows to spare, so the estimate there runs high.")
+    return lines
+
+
+def _policy_notes(summary: Summary) -> list[str]:
+    policy = summary["memory_policy"]
     if policy is None:
-        return ["There is no memory policy yet; `blast-agent retrain` makes one."]
+        return []
     state = "is stale: it predates some of these rows" if policy["stale"] else "covers every task"
-    lines = [f"Policy {policy['id']} {state}."]
-    for name, share in policy["stand_ins"].items():
-        lines.append(
-            f"Retention of {name} is unmeasured. Offline stand-in: the policy explains "
-            f"{share:.0%} of the variance of its local policy's actions."
-        )
+    if policy["rolled_back"]:
+        state += ", and a rollback chose it"
+    stored = []
+    for one in summary["policies"][-_ROWS_SHOWN:]:
+        tasks = f"{len(one['tasks'])} task{'s' if len(one['tasks']) > 1 else ''}"
+        stored.append(f"{one['id']} ({tasks}, retention {_figure(one['retention'])})")
+    return [
+        *_estimate_notes(policy["estimates"]),
+        "rel. is 0 for random play and 1 for the reference. Retention is its mean, capped at 1 "
+        "for each task.",
+        f"Policy {policy['id']} {state}. Stored policies: {', '.join(stored)}.",
+    ]
+
+
+def _forgetting_notes(summary: Summary) -> list[str]:
+    meanings = {
+        "chi_T": "χ_T, which is 1 − retention",
+        "chi_j": "χ_j, which is below 0 when the earlier tasks do worse than the latest",
+    }
+    lines = []
+    for measure, meaning in meanings.items():
+        figures = [
+            f"{label} {_figure(summary[key][measure])}"
+            for key, label in _POLICIES.items()
+            if summary[key] and summary[key][measure] is not None
+        ]
+        if figures:
+            lines.append(f"{meaning}: {', '.join(figures)}.")
     return lines
 
 
@@ -143,12 +186,16 @@ def _size_notes(summary: Summary) -> list[str]:
 
 
 def notes(summary: Summary) -> list[str]:
-    lines = _task_notes(summary) + _policy_notes(summary["memory_policy"])
+    lines = _task_notes(summary) + _policy_notes(summary) + _forgetting_notes(summary)
     for boundary in summary["boundaries"][-_ROWS_SHOWN:]:
         began, noticed = boundary["began"], boundary["noticed"]
         lines.append(f"A change at about step {began:,} was noticed at {noticed:,}.")
     if summary["weights"]:
-        lines.append(_weights(summary["weights"], summary["tilt"]))
+        shares = ", ".join(f"{name} {share:.2f}" for name, share in summary["weights"].items())
+        lines += [
+            f"λ, the share of each heuristic in choosing the rows to keep: {shares}.",
+            f"Tilt, how strongly that choice follows λ (0 is at random): {summary['tilt']:.1f}.",
+        ]
     if summary["tuning_steps"]:
         lines.append(f"Tuning has spent {summary['tuning_steps']:,} simulator steps in all.")
     if summary["early_stop"]:
@@ -168,21 +215,14 @@ def _trials(summary: Summary) -> Table:
     return table
 
 
-def _warning(summary: Summary) -> list[RenderableType]:
-    """Above the table, because its means leave these tasks out and so can look fine."""
-    tasks = summary["tasks"]
-    unlearned = [task["name"] for task in tasks if task["learned"] is False]
-    if not unlearned:
-        return []
-    counts = f"{len(unlearned)} of {len(tasks)}"
-    return [Text(f"Never learned ({counts} tasks): {', '.join(unlearned)}", style="bold"), ""]
-
-
 def render(summary: Summary) -> RenderableType:
+    verdict = Text(summary["verdict"], style="bold")
     if not summary["tasks"]:
-        return Group(*map(Text, ["No task is consolidated yet.", *_work_notes(summary)]))
-    trials: list[RenderableType] = [_trials(summary), ""] if summary["trials"] else []
-    return Group(*_warning(summary), _table(summary), "", *trials, *map(Text, notes(summary)))
+        return Group(verdict, *map(Text, _work_notes(summary)))
+    trials: list[RenderableType] = []
+    if summary["trials"]:
+        trials = ["", "The latest trials of λ:", _trials(summary)]
+    return Group(verdict, "", _table(summary), "", *map(Text, notes(summary)), *trials)
 
 
 def render_posterior(posterior: Summary, samples: list[Summary]) -> RenderableType:

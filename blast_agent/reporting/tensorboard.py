@@ -3,12 +3,19 @@
 import io
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from blast_agent.core.retention import forgetting_loss, normalised, relative, sequential_forgetting
+from blast_agent.core.retention import (
+    forgetting_loss,
+    normalised,
+    relative,
+    retention,
+    sequential_forgetting,
+)
 from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError
 from blast_agent.selection.weights import Weights
@@ -16,6 +23,9 @@ from blast_agent.store.files import unlinked, write_durably
 from blast_agent.store.records import Measurement, TaskRecord, TrialRecord
 
 _PAUSE_AFTER_FAILURE = 60.0  # seconds; each try on a full disk leaves an empty file
+_GROUPS_BY_TASK = ("retention", "relative_return", "return", "scores")
+# TensorBoard opens on the group that sorts first, and capitals come before small letters.
+_MEAN, _WORST = "Retention/mean_over_tasks", "Retention/worst_task"
 
 
 def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
@@ -25,18 +35,29 @@ def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[st
     return tags
 
 
-def _cut_after(file: Path, step: int) -> None:
-    """TensorBoard's own `purge_step` would not do: its Python reader ignores the first one."""
+def _rewrite(file: Path, change: Callable[[Any], bool]) -> None:
+    """Keep the events for which `change`, which may also edit them, is true."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    events = list(LegacyEventFileLoader(str(file)).Load())
-    if any(event.step > step for event in events):
-        content = io.BytesIO()
-        for event in events:
-            if event.step <= step:
-                RecordWriter(content).write(event.SerializeToString())
+    content = io.BytesIO()
+    for event in LegacyEventFileLoader(str(file)).Load():
+        if change(event):
+            RecordWriter(content).write(event.SerializeToString())
+    if content.getvalue() != file.read_bytes():
         write_durably(file, content.getvalue())
+
+
+def _rename_in(event: Any, old: str, new: str | None) -> bool:
+    """False for an event of the task `old` if there is no `new` name."""
+    for value in event.summary.value:
+        group, _, rest = value.tag.partition("/")
+        task, _, heuristic = rest.rpartition("/") if group == "scores" else (rest, "", "")
+        if group in _GROUPS_BY_TASK and task == old:
+            if new is None:
+                return False
+            value.tag = "/".join(filter(None, (group, new, heuristic)))
+    return True
 
 
 class Dashboard:
@@ -49,6 +70,8 @@ class Dashboard:
         self._writers: dict[Path, Any] = {}
         self._next_try: dict[Path, float] = {}
         self._lock = threading.Lock()
+        # The latest normalised returns of each run, by task. It is replaced, and never changed.
+        self.retention: dict[str, dict[str, float]] = {}
 
     def mirror_to(self, directory: Path) -> None:
         """Write a copy into a user's own log directory."""
@@ -77,11 +100,33 @@ class Dashboard:
                 reason = getattr(error, "strerror", None) or error
                 self._report(BlastError(f"cannot write to {root}: {reason}"))
 
+    def _files(self, *runs: str) -> Iterator[Path]:
+        for run in runs:
+            directory = unlinked(unlinked(self._directory) / run)
+            yield from map(unlinked, directory.glob("events.out.tfevents.*"))
+
     def rewind(self, step: int) -> None:
-        """Drop what was logged after `step`, which a resumed run is about to log again."""
-        for run in ("learner", "live_learner", "memory_policy"):
-            for file in unlinked(unlinked(self._directory) / run).glob("events.out.tfevents.*"):
-                _cut_after(unlinked(file), step)
+        """Drop what was logged after `step`, which a resumed run is about to log again.
+
+        TensorBoard's own `purge_step` would not do: its Python reader ignores the first one.
+        """
+        for file in self._files("learner", "live_learner", "memory_policy"):
+            _rewrite(file, lambda event: event.step <= step)
+
+    def rename(self, old: str, new: str | None) -> None:
+        """Move a task's curves to its `new` name, or without one delete them."""
+        self.close()
+        self.retention = {}
+        try:
+            for file in self._files("consolidation", "live_learner", "memory_policy"):
+                _rewrite(file, partial(_rename_in, old=old, new=new))
+        except (OSError, BlastError) as error:
+            self._report(error)
+
+    def boundary(self, step: int) -> None:
+        """A vertical line in the opening charts."""
+        for offset, height in enumerate((0, 1, 0), -1):
+            self.scalars("boundaries", step + offset, dict.fromkeys((_MEAN, _WORST), height))
 
     def scalars(self, run: str, step: int, values: Mapping[str, float | None]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
@@ -104,9 +149,13 @@ class Dashboard:
         if only is None:
             values |= {f"return/{name}": returns.mean for name, returns in point.returns.items()}
         if not point.partial and any(task.name == point.current_task for task in tasks):
+            values |= {_MEAN: retention(scores), _WORST: min(scores.values(), default=None)}
             values["forgetting/chi_T"] = forgetting_loss(scores)
             values["forgetting/chi_j"] = sequential_forgetting(scores, point.current_task)
         self.scalars(point.source, point.step, values)
+        latest = self.retention.get(point.source, {})
+        latest = latest | {name: score for name, score in scores.items() if only in (None, name)}
+        self.retention = self.retention | {point.source: latest}
 
     def buffer(self, step: int, tasks: Sequence[TaskRecord]) -> None:
         counts = ("rows_seen", "rows_kept", "pool_rows")

@@ -19,7 +19,9 @@ from blast_agent.seeds import derive
 from blast_agent.settings import Settings
 
 NO_TIME = "there was no time to adopt one"
+_TRAININGS = 3  # the most for one set of winning blends
 _FRUITLESS_SEARCHES = 2  # in a row, after which the search for λ gets the rest of the time
+_SPARE_ROUNDS = 5  # as each round also changes how long adoption is expected to take
 _SEARCH_SHARE = 0.25  # of the time; adoption and the search for λ need the rest
 
 
@@ -42,8 +44,13 @@ def next_round(jobs: Jobs, tuning: BlendTuning) -> BlendTuning:
     return after
 
 
-def adopt(jobs: Jobs, settings: Settings, basis: Basis, tuning: BlendTuning) -> Blended:
-    """The winning blends' rows are committed only together with a policy that wins promotion."""
+def adopt(
+    jobs: Jobs, settings: Settings, basis: Basis, tuning: BlendTuning, deadline: float = 0
+) -> Blended:
+    """The winning blends' rows are committed only together with a policy that wins promotion.
+
+    One unlucky gait can cost that, so a policy is trained again if there is time before `deadline`.
+    """
     job, steps = blend_tuning.with_winning_blends(tuning, settings, basis.weights, jobs.workers)
     winners = [task for task in job.records if task.revision != basis.revisions[task.name]]
     if not winners:
@@ -51,10 +58,16 @@ def adopt(jobs: Jobs, settings: Settings, basis: Basis, tuning: BlendTuning) -> 
         reason = "none clearly beat a task's own actions" if tuning.episodes else "none was tried"
         return Blended({}, reason, tuning.steps + steps)
     with jobs.writer.folder.read() as catalog:
-        job = job.from_last_policy(catalog, settings)
+        job = job.from_last_policy(catalog, settings, always=True)
     # Promotion plays every episode, so those that are reported might as well be as many.
-    result = loop.retrain(replace(job, episode_share=1), None, tuning.policy, jobs.workers)
-    steps += result.steps
+    job = replace(job, episode_share=1)
+    for _ in range(_TRAININGS):
+        start = time.monotonic()
+        result = loop.retrain(job, None, tuning.policy, jobs.workers)
+        steps, now = steps + result.steps, time.monotonic()
+        if result.verdict.won or now + (now - start) > deadline:
+            break
+        job = replace(job, seed=derive(job.seed, "another training"))
     _count_steps(jobs, steps)
     if not result.verdict.won:
         reason = f"their policy was not promoted, as {result.verdict.reason}"
@@ -87,12 +100,15 @@ def _search_and_adopt(jobs: Jobs, settings: Settings, trials: float, deadline: f
     def spare_seconds() -> float:
         return deadline - time.monotonic() - tuning.adoption_seconds / jobs.workers.count
 
-    search_deadline = time.monotonic() + _SEARCH_SHARE * spare_seconds()
-    while tuning.promising and time.monotonic() < search_deadline and spare_seconds() > 0:
+    search_deadline, round_seconds = time.monotonic() + _SEARCH_SHARE * spare_seconds(), 0.0
+    while tuning.promising and (start := time.monotonic()) < search_deadline:
+        if spare_seconds() < _SPARE_ROUNDS * round_seconds:
+            break
         tuning = next_round(jobs, tuning)
+        round_seconds = time.monotonic() - start
     if spare_seconds() < 0:
         return Blended({}, NO_TIME, tuning.steps)
-    return adopt(jobs, settings, basis, tuning)
+    return adopt(jobs, settings, basis, tuning, deadline)
 
 
 def _count_steps(jobs: Jobs, steps: int) -> None:

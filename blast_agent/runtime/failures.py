@@ -28,6 +28,10 @@ class FailureLog:
         if not was_logged:
             log.error("blast-agent: %s", failure, exc_info=unexpected)
 
+    def forget(self, task: str) -> None:
+        self.failures = [failure for failure in self.failures if failure.task != task]
+        self.unwritten = [failure for failure in self.unwritten if failure.task != task]
+
     def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)

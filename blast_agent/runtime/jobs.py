@@ -14,7 +14,7 @@ from blast_agent.core.commit import Basis, add_baselines, add_trials
 from blast_agent.core.curves import CurvePoint, measure_point
 from blast_agent.core.env_check import disagreement
 from blast_agent.core.evaluation import Environments, play_tasks
-from blast_agent.core.promotion import Retrained, Verdict
+from blast_agent.core.promotion import Assessment, Retrained, Verdict, assess
 from blast_agent.core.retention import regressions, relative
 from blast_agent.core.tasks import CopiedFactory
 from blast_agent.core.training import TrainingJob, train_for_use
@@ -30,7 +30,7 @@ from blast_agent.seeds import derive
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
 from blast_agent.store.catalog import Catalog
-from blast_agent.store.records import EarlyStop, Returns, heuristic_names
+from blast_agent.store.records import DISAGREEMENT, EarlyStop, Returns, heuristic_names
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Jobs:
     # Environments that came after their tasks' rows
 
     def report_disagreement(self, task: str, cause: str) -> None:
-        self.report(task, "its environment disagrees with its rows", BlastError(cause))
+        self.report(task, DISAGREEMENT, BlastError(cause))
 
     def check_factory(self, settings: Settings) -> None:
         """Name the tasks for which the factory makes another world than their rows came from."""
@@ -232,6 +232,10 @@ class Jobs:
         self.check_factory(settings)
         episodes, seed = settings.training.episodes, derive(settings.seed, "eval")
         return play_tasks(policy, self._playable(policy, settings), episodes, seed, self.workers)
+
+    def assess(self, policy: MemoryPolicy, settings: Settings) -> Assessment:
+        with self.writer.folder.read() as catalog:
+            return assess(self.training_job(catalog, settings), policy)
 
     def film(
         self, policy: MemoryPolicy, settings: Settings, directory: Path, seed: int

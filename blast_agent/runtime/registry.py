@@ -98,4 +98,5 @@ def _at_exit() -> None:
         os._exit(status)
 
 
-os.register_at_fork(after_in_child=_schedulers.clear)  # their threads and workers are the parent's
+if sys.platform != "win32":  # which never forks
+    os.register_at_fork(after_in_child=_schedulers.clear)  # their threads are the parent's

@@ -184,6 +184,10 @@ class Scheduler:
             self._changed.notify_all()
         return visit
 
+    def is_being_learned(self, task: str) -> bool:
+        with self._changed:
+            return task in self._curves.open_tasks
+
     def snapshots(self, visit: Visit) -> list[Snapshot]:
         with self._changed:
             return self._curves.snapshots(visit.id)

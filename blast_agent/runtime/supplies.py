@@ -85,6 +85,13 @@ class Supplies:
     def retry_environments(self) -> None:
         self._failed.clear()
 
+    def rename(self, old: str, new: str | None) -> None:
+        """None forgets the task's environment."""
+        env = self._environments.pop(old, None)
+        self._failed.discard(old)
+        if env and new:
+            self._environments[new] = env
+
     def forget_environments(self) -> None:
         self._environments.clear()
         self._failed.clear()

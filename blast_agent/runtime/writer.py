@@ -87,6 +87,8 @@ class Writer:
                 tasks = catalog.tasks
                 # A task's points had no reference to be normalised by until now.
                 earlier_points = [] if experience.earlier else catalog.measurements_during(name)
+            if saved.new_rows and (not entries or entries[-1].ends_visit):
+                self._dashboard.boundary(step)
             self._dashboard.buffer(step, tasks)
             self._dashboard.scores(step, name, saved.scores)
             for point in earlier_points:

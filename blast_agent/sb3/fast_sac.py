@@ -131,7 +131,8 @@ class FastSAC(SAC):
     @property
     def _update_varies(self) -> bool:
         """Whether a subclass or hook reads values that change, which a graph could not follow."""
-        return False
+        optimizers = (self.actor.optimizer, self.critic.optimizer)
+        return any(o._optimizer_step_pre_hooks or o._optimizer_step_post_hooks for o in optimizers)
 
     def _prepared_update(self, networks: _Networks, batch_size: int) -> Callable[..., Tensor]:
         optimizers = [self.actor.optimizer, self.critic.optimizer]

@@ -1,25 +1,23 @@
 """Starting a learner from the memory policy, or from an archived one."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3 import DQN, SAC
+from stable_baselines3 import DQN
 from stable_baselines3.common.utils import ConstantSchedule
+from torch import nn
 
 from blast_agent.data.spaces import laid_out
 from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.protected_actor import StreamSAC
-from blast_agent.sb3.warm_start import distil
+from blast_agent.sb3.warm_start import Demonstrations, distil
 from blast_agent.seeds import generator
-from blast_agent.selection.probes import probed_observations, spread_of
 
 _REHEARSED_ROWS = 5000
-_DISTILLED_STATES = 50_000
 _DISTILLING_UPDATES = 4000
 _LEAST_INHERITED = 0.25
 _LOG_STD = -1.5
@@ -42,7 +40,7 @@ def _fill_buffer(model: Any, rows: Transitions, ends: Array) -> None:
         model.replay_buffer.add(
             model_input(rows_of(rows.observations, index)),
             model_input(rows_of(rows.next_observations, index)),
-            model.policy.scale_action(actions) if isinstance(model, SAC) else actions,
+            model.policy.scale_action(actions) if hasattr(model, "actor") else actions,
             rows.rewards[index],
             ends[index],
             [{"TimeLimit.truncated": cut} for cut in ends[index] & ~rows.terminals[index]],
@@ -66,21 +64,33 @@ def resume_from(model: Any, agent: AgentSnapshot, rows: Transitions) -> None:
 def inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
     """Make a new learner act as `policy` does around `rows`, some of which it will rehearse."""
     rng = generator(seed, "inherit")
-    # A history would show the displacement as a jolt, so such a policy teaches on the rows alone.
-    spread = () if policy.context == "history" else spread_of(rows, policy.spaces)
-    count = _DISTILLED_STATES // len(rows) if spread else 0
-    around = probed_observations(rows.observations, policy.spaces, spread, count)
-    states = Transitions.concatenate([rows, *(replace(rows, observations=o) for o in around)])
-    distil(model, policy, states, _DISTILLING_UPDATES, rng)
-    # Stored rows stand alone. New ones soon outnumber them.
-    rehearsed = rows[rng.permutation(len(rows))[:_REHEARSED_ROWS]]
-    _fill_buffer(model, rehearsed, ends=np.ones(len(rehearsed), bool))
-    if isinstance(model, StreamSAC) and model.log_ent_coef is not None:
-        log_std: Any = model.actor.log_std
-        with torch.no_grad():
-            log_std.weight.zero_()
-            log_std.bias.fill_(_LOG_STD)
-            model.log_ent_coef.fill_(math.log(_TEMPERATURE * (np.abs(rows.rewards).mean() or 1)))
+    distil(model, Demonstrations.of([(policy, rows)]), _DISTILLING_UPDATES, rng)
+    rehearse(model, rows, _REHEARSED_ROWS, rng)
+    if isinstance(model, StreamSAC):
+        explore_gently(model, rows)
+
+
+def rehearse(model: Any, rows: Transitions, count: int, rng: np.random.Generator) -> None:
+    """Put a sample of `rows` in the replay buffer, where each stands alone."""
+    sample = rows[rng.permutation(len(rows))[:count]]
+    _fill_buffer(model, sample, ends=np.ones(len(sample), bool))
+
+
+@torch.no_grad()
+def explore_gently(model: Any, rows: Transitions) -> None:
+    """The exploration that suits a new learner would drown a good actor."""
+    if hasattr(model, "exploration_final_eps"):
+        model.exploration_initial_eps = model.exploration_final_eps
+        model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)
+    if getattr(model, "log_ent_coef", None) is not None:
+        model.log_ent_coef.fill_(math.log(_TEMPERATURE * (np.abs(rows.rewards).mean() or 1)))
+    log_std = getattr(getattr(model, "actor", model.policy), "log_std", None)
+    if isinstance(log_std, nn.Linear):
+        log_std.weight.zero_()
+        log_std.bias.fill_(_LOG_STD)
+    elif log_std is not None and not model.use_sde:  # on-policy, in the actions' own units
+        half_range = (model.action_space.high - model.action_space.low).ravel() / 2
+        log_std.copy_(log_std.new_tensor(np.log(half_range) + _LOG_STD))
 
 
 def protect(model: Any, normalised_return: float | None) -> None:

@@ -51,7 +51,7 @@ def learner_for(
         "policy_kwargs": {"net_arch": list(config.net_arch or ())},
         "seed": seed,
     }
-    policy = _policy_name(spaces)
+    policy = policy_name(spaces)
     model: OffPolicyAlgorithm
     if config.algorithm == "fast-crossq":
         model = StreamCrossQ(policy, env, **options)
@@ -81,7 +81,7 @@ def _monitored(make_env: EnvFactory) -> Any:
     return Monitor(make_env())
 
 
-def _policy_name(spaces: Spaces) -> str:
+def policy_name(spaces: Spaces) -> str:
     if spaces.keyed:
         return "MultiInputPolicy"
     if spaces.has_images:

@@ -77,7 +77,7 @@ class StreamSAC(SAC):
 class StreamFastSAC(StreamSAC, FastSAC):
     @property
     def _update_varies(self) -> bool:
-        return bool(self.elastic) or self._n_updates < self.inherited * self.penalty_updates
+        return super()._update_varies or self._n_updates < self.inherited * self.penalty_updates
 
 
 class StreamCrossQ(StreamSAC, FastCrossQ):

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions, nested_columns
+from blast_agent.errors import BlastError
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.schema import Schema
@@ -116,6 +117,9 @@ class Catalog:
     def events(self, kind: type[R]) -> list[R]:
         return [kind.model_validate(event) for event in self.get(_EVENTS[kind], [])]
 
+    def set_events(self, kind: type[R], events: Sequence[R]) -> None:
+        self.set(_EVENTS[kind], [event.model_dump() for event in events])
+
     # Tables of records
 
     def _select(self, kind: type[R], clause: str = "ORDER BY id", *values: Any) -> list[R]:
@@ -129,6 +133,20 @@ class Catalog:
     def append(self, record: PolicyRecord | TrialRecord | Measurement | Failure) -> None:
         table = _TABLE_OF[type(record)]
         self._sql(f"INSERT INTO {table} (record) VALUES (?)", (record.model_dump_json(),))
+
+    def rewrite(self, kind: type[R], change: Callable[[R], R | None]) -> None:
+        """Replace each record of a table with `change(record)`, or for None delete it."""
+        table = _TABLE_OF[kind]
+        for number, text in self._sql(f"SELECT id, record FROM {table}").fetchall():
+            new = change(kind.model_validate_json(text))
+            if new is None:
+                self._sql(f"DELETE FROM {table} WHERE id = ?", (number,))
+                continue
+            self._sql(
+                f"UPDATE {table} SET record = ? WHERE id = ?", (new.model_dump_json(), number)
+            )
+            if isinstance(new, TaskRecord):
+                self._sql("UPDATE tasks SET name = ? WHERE id = ?", (new.name, number))
 
     @property
     def trials(self) -> list[TrialRecord]:
@@ -213,6 +231,12 @@ class Catalog:
                 renamed = point.of_task(task).model_dump_json()
                 self._sql("UPDATE measurements SET record = ? WHERE id = ?", (renamed, number))
 
+    def rename_recognised(self, old: str, new: str | None) -> None:
+        """None forgets the visits of that task."""
+        if new is not None:
+            self._sql("UPDATE recognised SET task = ? WHERE task = ?", (new, old))
+        self._sql("DELETE FROM recognised WHERE task = ? AND task IS NOT ?", (old, new))
+
     # Policies
 
     @property
@@ -225,9 +249,23 @@ class Catalog:
 
     @property
     def current(self) -> PolicyRecord | None:
-        """The promoted policy, if it covers the latest revision of every task."""
+        """The promoted policy, if it covers today's rows or a rollback chose it for them."""
         policy = self.promoted
-        return policy if policy and policy.covers == self.revisions else None
+        return policy if policy and self.revisions in (policy.covers, policy.kept_for) else None
+
+    @property
+    def last_policy_id(self) -> int:
+        return max([self.get("last_policy_id", 0), *(policy.id for policy in self.policies)])
+
+    def policy(self, policy_id: int | None) -> PolicyRecord:
+        """None is the promoted one."""
+        policies = {policy.id: policy for policy in self.policies}
+        if not policies:
+            raise BlastError(f"{self.path} has no memory policy yet: retrain makes one")
+        if policy_id is not None and policy_id not in policies:
+            ids = ", ".join(map(str, sorted(policies)))
+            raise BlastError(f"there is no policy {policy_id}; the ids are {ids}")
+        return [*policies.values()][-1] if policy_id is None else policies[policy_id]
 
     def load_policy(self, record: PolicyRecord) -> MemoryPolicy:
         arrays = upgraded_policy(self.arrays.load(record.file, f"policy {record.id}"))
@@ -282,8 +320,7 @@ class Catalog:
     def rewind(self, step: int) -> None:
         """Forget what a resumed run is about to see again."""
         self._sql("DELETE FROM measurements WHERE json_extract(record, '$.step') > ?", (step,))
-        starts = [start.model_dump() for start in self.events(Start) if start.step < step]
-        self.set(_EVENTS[Start], starts)
+        self.set_events(Start, [start for start in self.events(Start) if start.step < step])
 
     # Files
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from blast_agent.data.transitions import no_probes
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _FORMAT_1_TABLES = (
     "meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -111,7 +111,12 @@ def _stream_position(connection: sqlite3.Connection, stream: dict[str, Any]) -> 
     return position
 
 
-_MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3, _to_format_4)
+def _to_format_5(connection: sqlite3.Connection) -> None:
+    """A stand-in was not calibrated, so it cannot serve as an estimate. `eval` makes those."""
+    connection.execute("UPDATE policies SET record = json_remove(record, '$.stand_ins')")
+
+
+_MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3, _to_format_4, _to_format_5)
 
 
 def migrate(connection: sqlite3.Connection, version: int) -> None:

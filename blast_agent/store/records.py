@@ -18,6 +18,7 @@ Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # also the name of 
 Coverage = dict[str, int]  # the revision of each task
 Signature = tuple[float, ...]  # what an environment does under fixed seeds and actions
 
+LOW_ESTIMATE = 0.8  # under it, a task is flagged as probably lost
 LEARNED_ERRORS = 2  # the standard errors by which a reference must beat random play
 
 Options = TypeVar("Options", Recipe, Settings)
@@ -151,6 +152,17 @@ def coverage_of(tasks: Sequence[TaskRecord]) -> Coverage:
     return {task.name: task.revision for task in tasks}
 
 
+class Estimate(Schema):
+    """Of a normalised return, from rows alone. It is never a measurement."""
+
+    retention: float
+    held_out: bool  # or else the pool had too few rows that the policy was not trained on
+
+    @property
+    def is_low(self) -> bool:
+        return self.retention < LOW_ESTIMATE
+
+
 class PolicyRecord(Schema):
     id: int
     file: Checksum
@@ -160,7 +172,9 @@ class PolicyRecord(Schema):
     recipe: StoredRecipe
     seed: int
     returns: dict[str, Returns]  # on episodes that had no part in choosing it
-    stand_ins: dict[str, float] = Field(default_factory=dict)  # for tasks that were not played
+    estimates: dict[str, Estimate] = Field(default_factory=dict)  # for tasks that were not played
+    confusions: tuple[tuple[str, str], ...] = ()  # pairs of tasks that it cannot tell apart
+    kept_for: Coverage = Field(default_factory=dict)  # the revisions when it was rolled back to
     # Normalised returns on episodes that do not report, by which a budget is shared out.
     choosing_scores: dict[str, float] = Field(default_factory=dict)
     spaces: Spaces | None = None  # those that it was trained in, if the folder's have since changed
@@ -237,6 +251,9 @@ class Measurement(Schema):
         renamed = {self.current_task: task}
         returns = {renamed.get(name, name): played for name, played in self.returns.items()}
         return self.updated(current_task=task, returns=returns)
+
+
+DISAGREEMENT = "its environment disagrees with its rows"  # how that failure's message begins
 
 
 class Failure(Schema):
