@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import torch
 
 
-def hidden_dtype(precision: Precision, device: "torch.device") -> "torch.dtype":
+def hidden_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """`auto` means bf16 on a CPU with native bf16, where it is faster, and fp32 elsewhere."""
     import torch
 

@@ -66,7 +66,7 @@ class Recipe(Schema):
             raise BlastError(f"algo {self.algo} needs continuous actions")
 
     @property
-    def told_task(self) -> "Recipe":
+    def told_task(self) -> Recipe:
         """Of the second actor that `for_task` uses where the first has no input for the task."""
         shared = self.model_dump(include={"precision", "device"})
         return Recipe(

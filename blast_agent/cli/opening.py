@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from blast_agent.memory import Memory
 
 
-def opened(folder: Path, env_factory: str | None = None) -> "Memory":
+def opened(folder: Path, env_factory: str | None = None) -> Memory:
     from blast_agent.memory import Memory
     from blast_agent.runtime.worker import silence_gym_notice
 

@@ -24,7 +24,7 @@ EnvFactory = Annotated[
 PolicyId = Annotated[int | None, Option("--policy", metavar="ID", help="An earlier policy.")]
 
 
-def flag(name: str, field: "FieldInfo", panel: str, extra_help: str = "") -> inspect.Parameter:
+def flag(name: str, field: FieldInfo, panel: str, extra_help: str = "") -> inspect.Parameter:
     """A field of a schema as a flag. Its value stays text, for the schema to check."""
     default = field.default
     shown = ",".join(default) if isinstance(default, tuple) else default

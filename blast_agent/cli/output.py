@@ -41,6 +41,6 @@ def if_stopped(advice: str) -> Iterator[None]:
     """Say how to go on after Ctrl-C or SIGTERM."""
     try:
         yield
-    except (SystemExit, KeyboardInterrupt):
+    except SystemExit, KeyboardInterrupt:
         err.print(f"Stopped. {advice}")
         raise

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -16,7 +16,6 @@ from blast_agent.errors import BlastError, FolderBusyError
 from blast_agent.schema import Schema
 from blast_agent.store.files import unlinked, write_durably
 
-R = TypeVar("R", bound=Schema)
 _RELEASE = version("blast-agent")
 
 
@@ -52,7 +51,7 @@ class Cache:
     def done(self, key: str) -> bool:
         return (self.folder(key) / "done.json").is_file()
 
-    def get(self, key: str, kind: type[R]) -> R:
+    def get[R: Schema](self, key: str, kind: type[R]) -> R:
         try:
             return kind.model_validate_json((self.folder(key) / "done.json").read_bytes())
         except ValidationError:

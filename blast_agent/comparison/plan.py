@@ -66,7 +66,7 @@ class Existing:
     factory: str | None = None  # a digest of the `env_factory`
 
     @classmethod
-    def at(cls, path: Path, factory: str | None = None) -> "Existing":
+    def at(cls, path: Path, factory: str | None = None) -> Existing:
         with RunFolder(path).read() as catalog:
             tasks = catalog.tasks
             archive = catalog.events(Archived)
@@ -92,10 +92,10 @@ class Learning:
     """One online run of the stream."""
 
     stream: Stream
-    first: "Learning | None" = None  # the run of the first visit alone, which this one continues
+    first: Learning | None = None  # the run of the first visit alone, which this one continues
 
     @classmethod
-    def of(cls, stream: Stream, seed: int, changes: dict[str, Any]) -> "Learning":
+    def of(cls, stream: Stream, seed: int, changes: dict[str, Any]) -> Learning:
         """The run of `stream` on `seed`, with `changes` to its learner."""
         stream = stream.updated(seed=seed, learner=stream.learner.updated(**changes))
         # The measures need the true boundaries, and no memory policy of the run's own.

@@ -24,7 +24,7 @@ class _Run:
     curve: list[Measurement]
 
     @classmethod
-    def at(cls, path: Path) -> "_Run":
+    def at(cls, path: Path) -> _Run:
         with RunFolder(path).read() as catalog:
             curve = [point for point in catalog.measurements if point.source == "live_learner"]
             return cls(catalog.tasks, curve)

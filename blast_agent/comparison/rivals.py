@@ -42,7 +42,7 @@ class _KeptActors:
     recogniser: MemoryPolicy
     shares: Mapping[str, float] | None = None  # None goes by the likeliest task
 
-    def for_blend(self, shares: Mapping[str, float]) -> "_KeptActors":
+    def for_blend(self, shares: Mapping[str, float]) -> _KeptActors:
         return replace(self, shares=shares)
 
     def neighbours(self, task: str) -> list[str]:

@@ -29,7 +29,7 @@ class Baselines:
     by_chance: bool = False  # the log is no better than one of random actions
 
     @classmethod
-    def of(cls, record: TaskRecord) -> "Baselines":
+    def of(cls, record: TaskRecord) -> Baselines:
         return cls(record.local_returns, record.random_returns, record.by_chance)
 
 

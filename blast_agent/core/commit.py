@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -33,8 +33,6 @@ from blast_agent.store.records import (
     coverage_of,
 )
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Basis:
@@ -48,7 +46,7 @@ class Basis:
         return cls(catalog.revisions, catalog.weights)
 
 
-def commit(
+def commit[T](
     folder: RunFolder,
     change: Callable[[Catalog], T],
     basis: Basis | None = None,

@@ -1,7 +1,7 @@
 """An estimate of a task's normalised return, for when there is no environment to play it in.
 
 It goes by how far the policy's actions lie from the local policy's, in rows that it was not trained
-on. scripts/estimate_study.py fits the constants to real returns.
+on. scripts/trust_study.py fits the constants to real returns.
 """
 
 from collections.abc import Sequence

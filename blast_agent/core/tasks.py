@@ -26,7 +26,7 @@ class PlannedTask:
     task: Task
     env: EnvSnapshot | None
 
-    def named(self, name: str) -> "PlannedTask":
+    def named(self, name: str) -> PlannedTask:
         return replace(self, task=self.task.updated(name=name))
 
 
@@ -34,7 +34,7 @@ def takes_name(factory: Any) -> bool:
     """Whether an `env_factory` has a parameter `name` after the task's parameters."""
     try:
         return "name" in list(inspect.signature(factory).parameters)[1:]
-    except (TypeError, ValueError):  # it has no signature
+    except TypeError, ValueError:  # it has no signature
         return False
 
 

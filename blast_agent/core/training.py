@@ -175,7 +175,7 @@ def _choosing_returns(
     return play_tasks(policy, job.environments, episodes, derive(job.seed, "checkpoint"))
 
 
-def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, "TrainingTask"]:
+def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, TrainingTask]:
     from blast_agent.offline.batches import TrainingTask
 
     tasks, efforts = {}, job.previous.efforts if job.previous else {}

@@ -1,9 +1,6 @@
 """All that the core knows of where its work runs."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class Workers:
@@ -14,10 +11,10 @@ class Workers:
 
     count = 1
 
-    def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def run_all[T](self, calls: Sequence[Callable[[], T]]) -> list[T]:
         return [call() for call in calls]
 
-    def run(self, call: Callable[[], T]) -> T:
+    def run[T](self, call: Callable[[], T]) -> T:
         return self.run_all([call])[0]
 
 

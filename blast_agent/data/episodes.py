@@ -46,7 +46,7 @@ def joined(pieces: Sequence[Transitions]) -> Transitions:
         next_number = int(episodes.max()) + 1
         left_open, unfinished = unfinished, {}
         for episode in np.unique(rows.episodes[np.isnan(rows.episode_returns)]):
-            own = np.flatnonzero(rows.episodes == episode)
+            own = np.flatnonzero(rows.episodes == episode).tolist()
             if before := left_open.pop(_observation_bytes(rows, own[0], "observations"), None):
                 episodes[own], steps[own] = before[0], steps[own] + before[1]
             end = _observation_bytes(rows, own[-1], "next_observations")

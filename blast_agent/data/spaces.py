@@ -57,7 +57,7 @@ class Part(Schema):
         return cls(key=key, shape=shape, dtype=stored_dtype(dtype), image=image)
 
     @classmethod
-    def of(cls, space: "gymnasium.Space[Any]", key: str | None = None) -> Self:
+    def of(cls, space: gymnasium.Space[Any], key: str | None = None) -> Self:
         from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
         if isinstance(space, Box | MultiBinary):
@@ -139,7 +139,7 @@ class Spaces(Schema):
         stack = f" ({self.frame_stack} stacked frames)" if self.frame_stack > 1 else ""
         return f"observations {', '.join(map(str, self.parts))}{stack} and {actions}"
 
-    def require(self, other: "Spaces", what: str) -> None:
+    def require(self, other: Spaces, what: str) -> None:
         """Raise unless `other` matches. `what` names its owner in the message.
 
         Actions that were inferred match any that include them.
@@ -152,7 +152,7 @@ class Spaces(Schema):
                 f"mismatched spaces: {what} has {other}, and should have {self}{wider}"
             )
 
-    def _includes_actions_of(self, other: "Spaces") -> bool:
+    def _includes_actions_of(self, other: Spaces) -> bool:
         if self.discrete or other.discrete:
             return self.action_count >= other.action_count > 0
         if self.action_size != other.action_size:
@@ -162,11 +162,11 @@ class Spaces(Schema):
         room = 2 * CONSTANT_ACTION_ROOM * np.maximum(np.abs(bounds), 1)
         return bool((np.abs(bounds - centre) <= half_range * MAX_ENCODED_ACTION + room).all())
 
-    def with_actions_of(self, other: "Spaces") -> "Spaces":
+    def with_actions_of(self, other: Spaces) -> Spaces:
         """These observations, and the actions of `other`."""
         return other.updated(parts=self.parts, frame_stack=self.frame_stack)
 
-    def converted_probes(self, probe_actions: Array, encoded_in: "Spaces") -> Array:
+    def converted_probes(self, probe_actions: Array, encoded_in: Spaces) -> Array:
         """(N, probes, action_size) bytes of the same actions, encoded for these spaces instead."""
         count, probes, size = probe_actions.shape
         if probe_actions.size == 0:
@@ -188,17 +188,17 @@ class Spaces(Schema):
     def has_images(self) -> bool:
         return any(part.image for part in self.parts)
 
-    def _with_images(self, change: Callable[[Part], Part]) -> "Spaces":
+    def _with_images(self, change: Callable[[Part], Part]) -> Spaces:
         parts = tuple(change(part) if part.image else part for part in self.parts)
         return self.updated(parts=parts)
 
     @cached_property
-    def seen(self) -> "Spaces":
+    def seen(self) -> Spaces:
         """These spaces after the convolutions, with a vector of features in place of each image."""
         return self._with_images(lambda part: Part(key=part.key, shape=(IMAGE_FEATURES,)))
 
     @property
-    def in_sb3(self) -> "Spaces":
+    def in_sb3(self) -> Spaces:
         """These spaces as SB3's models have them, with each image's channels first."""
 
         def channels_first(part: Part) -> Part:

@@ -70,7 +70,7 @@ class LazyRows:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, index: Any) -> "LazyRows":
+    def __getitem__(self, index: Any) -> LazyRows:
         return LazyRows(self.source, self.positions[index])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -72,7 +72,7 @@ class _Table:
 
 def _deviation(*tables: Array) -> Array:
     deviation = np.concatenate(tables).std(0)
-    return np.where(deviation > 1e-9, deviation, 1)
+    return np.asarray(np.where(deviation > 1e-9, deviation, 1))
 
 
 def _error_sizes(errors: Array, usual_errors: Array) -> Array:

@@ -72,7 +72,7 @@ class EnvDescription(Schema):
         changes = self.model_dump(exclude={"id", "kwargs"}, exclude_none=True) | self.kwargs
         return ", ".join([self.id, *(f"{key} {value}" for key, value in changes.items())])
 
-    def make(self) -> "gymnasium.Env[Any, Any]":
+    def make(self) -> gymnasium.Env[Any, Any]:
         """A new environment with these physics."""
         import gymnasium
 

@@ -41,7 +41,7 @@ class Housekeeping(Reading):
             scheduler.supplies.rename(old, new)
             scheduler.dashboard.rename(old, new)
 
-    def merge(self, other: "str | os.PathLike[str] | Reading") -> list[str]:
+    def merge(self, other: str | os.PathLike[str] | Reading) -> list[str]:
         """Copy another memory's tasks into this one, and return their names.
 
         A name that both have, with different rows, is refused.

@@ -100,7 +100,7 @@ class Reading:
                 with self._scheduler.command(after_retraining=True):
                     retrying(partial(jobs.retrain_if_stale, settings))
                     return self._stored_policy(None)[1]
-            except (FolderBusyError, ReadOnlyError):  # the caller still gets a policy
+            except FolderBusyError, ReadOnlyError:  # the caller still gets a policy
                 return retrying(partial(jobs.train_without_committing, settings))
 
     def posterior(self, beta: float = DEFAULT_BETA) -> Posterior:

@@ -123,7 +123,7 @@ def _write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> No
             )
 
 
-def _trace(policy: MemoryPolicy) -> "torch.export.ExportedProgram":
+def _trace(policy: MemoryPolicy) -> torch.export.ExportedProgram:
     """Trace the policy's own `step`, so that the export does the same arithmetic."""
     import torch
 

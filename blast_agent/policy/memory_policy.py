@@ -126,7 +126,7 @@ class MemoryPolicy:
         """Forget the episode so far, for a caller who passes no state to `predict`."""
         self._own.states = None
 
-    def for_task(self, task: str) -> "MemoryPolicy":
+    def for_task(self, task: str) -> MemoryPolicy:
         """Tell the policy its task, which `context="task"` needs, and which fixes a belief.
 
         The contexts `history` and `none` have no input for the task, so a second actor takes over.
@@ -141,7 +141,7 @@ class MemoryPolicy:
             return MemoryPolicy(self.spaces, "task", self.tasks, told, self.id, task)
         return replace(self, task=task, blend=None)
 
-    def for_blend(self, shares: Mapping[str, float]) -> "MemoryPolicy":
+    def for_blend(self, shares: Mapping[str, float]) -> MemoryPolicy:
         """A copy whose action is a weighted mean of those that it takes in several tasks.
 
         :param shares: The weight of each task by name. They sum to 1.
@@ -164,10 +164,10 @@ class MemoryPolicy:
         """Whether its actor has an input for the task."""
         return self.context in ("task", "belief")
 
-    def with_actor_for_tasks(self, told: "MemoryPolicy") -> Self:
+    def with_actor_for_tasks(self, told: MemoryPolicy) -> Self:
         return replace(self, arrays={**self.arrays, **flat_columns({_TOLD: told.arrays})})
 
-    def as_deployed_in(self, task: str) -> "MemoryPolicy":
+    def as_deployed_in(self, task: str) -> MemoryPolicy:
         """A copy to play a task with, which is told the task only if it cannot act otherwise."""
         return self.for_task(task) if self.context == "task" else replace(self)
 

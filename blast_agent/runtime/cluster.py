@@ -6,15 +6,13 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from blast_agent.core.workers import Workers
 from blast_agent.envs.guard import set_watchdog
 from blast_agent.errors import BlastError, explained
 from blast_agent.runtime.worker import silence_gym_notice
-
-T = TypeVar("T")
 
 _JOBS_PER_GPU = 4  # one small network leaves a GPU mostly idle
 _RETRIES = 3  # of a job whose worker or node was lost
@@ -28,7 +26,7 @@ def _exit_unless_heard_from(task: str | None, seconds: float) -> None:
         faulthandler.dump_traceback_later(seconds, exit=True)
 
 
-def _run_on_node(call: Callable[[], T]) -> T:
+def _run_on_node[T](call: Callable[[], T]) -> T:
     silence_gym_notice()
     set_watchdog(_exit_unless_heard_from)
     return call()
@@ -48,7 +46,7 @@ class RayWorkers(Workers):
         remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES)
         self._remote: Any = remote(_run_on_node)
 
-    def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def run_all[T](self, calls: Sequence[Callable[[], T]]) -> list[T]:
         import ray
         from ray.exceptions import RayError
 

@@ -8,15 +8,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from multiprocessing.connection import wait
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 from loky import cpu_count
 
 from blast_agent.core.workers import Workers
 from blast_agent.runtime.worker import Worker
-
-T = TypeVar("T")
 
 _DEFAULT_WORKER_LIMIT = 4
 _POLL_SECONDS = 0.1
@@ -49,7 +47,7 @@ class Executor(ABC):
 class _InlineWorkers(Workers):
     _turn = threading.RLock()  # jobs seed the global random generators
 
-    def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def run_all[T](self, calls: Sequence[Callable[[], T]]) -> list[T]:
         with self._turn:
             return [pickle.loads(cloudpickle.dumps(call))() for call in calls]
 
@@ -126,7 +124,7 @@ class _ProcessWorkers(Workers):
         self._background = cancelled is not None
         self._cancelled = cancelled or threading.Event()
 
-    def run_all(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def run_all[T](self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """If one call fails, or the caller is interrupted, the others are killed."""
         results: list[Any] = [None] * len(calls)
         queue = deque(enumerate(calls))

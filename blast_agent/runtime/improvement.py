@@ -37,7 +37,7 @@ class Improvement:
             return True
         return background_seconds + self.round_seconds < _BACKGROUND_SHARE * learner_seconds
 
-    def advance(self, jobs: Jobs, deadline: float, affordable: bool) -> "Improvement | None":
+    def advance(self, jobs: Jobs, deadline: float, affordable: bool) -> Improvement | None:
         """Run the next job, and return what is then left to do."""
         settings, start = self.settings, time.monotonic()
         if self.next_job is Job.RETRAIN:
@@ -69,7 +69,7 @@ class Improvement:
 
     def _advance_blends(
         self, jobs: Jobs, basis: Basis, tuning: BlendTuning, deadline: float, affordable: bool
-    ) -> "Improvement | None":
+    ) -> Improvement | None:
         """None leaves the turn to the search for λ."""
         in_time = time.monotonic() + tuning.adoption_seconds / self.workers < deadline
         applies = jobs.still_applies(basis, tuning.job, self.settings)

@@ -20,7 +20,7 @@ _LOCK_FILE, _PID_FILE = "writer.lock", "writer.pid"
 _PATIENCE = 0.2  # seconds
 
 
-def _file_lock(path: Path, timeout: float) -> "BaseFileLock":
+def _file_lock(path: Path, timeout: float) -> BaseFileLock:
     from filelock import FileLock  # which takes a tenth of the time of `status` to import
 
     return FileLock(path, timeout=timeout, thread_local=False)

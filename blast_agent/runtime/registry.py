@@ -10,15 +10,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from blast_agent.errors import BlastError, StorageError
 from blast_agent.progress import waiting
 from blast_agent.runtime.executors import Executor, ProcessExecutor
 from blast_agent.runtime.failures import log
 from blast_agent.runtime.scheduler import Scheduler
-
-T = TypeVar("T")
 
 # Tests replace this with `InlineExecutor`.
 make_executor: Callable[[], Executor] = ProcessExecutor
@@ -41,7 +38,7 @@ def scheduler_of(folder: str | os.PathLike[str]) -> Scheduler:
         return _schedulers[path]
 
 
-def once_there_is_room(write: Callable[[], T], timeout: float = float("inf")) -> T:
+def once_there_is_room[T](write: Callable[[], T], timeout: float = float("inf")) -> T:
     """Call `write` until the disk takes it, or `timeout` seconds have passed."""
     deadline = time.monotonic() + timeout
     while True:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from blast_agent.core import pieces
 from blast_agent.core.curves import CurvePoint, Visit
@@ -53,8 +53,6 @@ from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Failure, InboxEntry
 from blast_agent.task_names import spelled_as
-
-T = TypeVar("T")
 
 _THREADS = 2  # one for the exclusive job, and one for curves beside it
 _POLL_SECONDS = 0.25
@@ -117,7 +115,7 @@ class Scheduler:
     def _report_dashboard(self, error: Exception) -> None:
         self.report(None, "TensorBoard's logs are incomplete", error)
 
-    def retrying(self, job: Callable[[], T]) -> T:
+    def retrying[T](self, job: Callable[[], T]) -> T:
         """Run `job` again without each environment that fails in it, and once if a worker dies."""
         lost_a_worker = False
         while True:
@@ -384,7 +382,7 @@ class Scheduler:
         try:
             work()
             self._refusal, self._pause = None, 0.0
-        except (CancelledError, StaleError):
+        except CancelledError, StaleError:
             pass  # if the job is still called for, it will be chosen again
         except (BlastError, OSError) as error:
             self._refused(error)
@@ -404,7 +402,7 @@ class Scheduler:
         """Report whatever ends a job for good, and go on."""
         try:
             yield
-        except (CancelledError, StaleError, StorageError):
+        except CancelledError, StaleError, StorageError:
             raise
         except Exception as error:
             for entry in entries:

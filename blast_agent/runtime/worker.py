@@ -105,7 +105,7 @@ def _serve(connection: Connection, parent_id: int, niceness: int) -> None:
     try:
         while True:
             _run_one_job(connection, parent)
-    except (EOFError, ConnectionError):  # the parent has gone
+    except EOFError, ConnectionError:  # the parent has gone
         os._exit(1)
 
 
@@ -149,7 +149,7 @@ class Worker:
         """Read one message. The job's end leaves its `result`, or raises its error."""
         try:
             kind, *content = pickle.loads(self.connection.recv_bytes())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise self._lost() from None
         if kind == "heartbeat":
             self._task, self._seconds_left = content

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from blast_agent.core import commit as changes
 from blast_agent.core.budget import Shrunk
@@ -26,8 +25,6 @@ from blast_agent.store.records import (
     TrialRecord,
     heuristic_names,
 )
-
-T = TypeVar("T")
 
 _PATIENCE_WITH_READERS = 120.0  # seconds
 
@@ -58,11 +55,11 @@ class Writer:
             self._dashboard.close()
             self._lock.release()
 
-    def commit(self, change: Callable[[Catalog], T], basis: Basis | None = None) -> T:
+    def commit[T](self, change: Callable[[Catalog], T], basis: Basis | None = None) -> T:
         with self._turn:
             return changes.commit(self.folder, change, basis, _PATIENCE_WITH_READERS)
 
-    def commit_if_free(self, change: Callable[[Catalog], T]) -> T:
+    def commit_if_free[T](self, change: Callable[[Catalog], T]) -> T:
         """For a learner's thread, which must not wait for readers: raises `FolderBusyError`."""
         with waiting("Writing to the run folder"):
             return changes.commit(self.folder, change)

@@ -104,7 +104,7 @@ class AgentSnapshot:
     exploration: Exploration = field(default_factory=Exploration)
 
     @classmethod
-    def of(cls, model: "BaseAlgorithm") -> Self:
+    def of(cls, model: BaseAlgorithm) -> Self:
         """Copy a live model. This draws no random number, so its training is unaffected."""
         refuse_unsupported(model.policy_class)
         policy_kwargs = dict(model.policy_kwargs)
@@ -120,7 +120,7 @@ class AgentSnapshot:
         )
 
     @classmethod
-    def with_statistics(cls, model: "BaseAlgorithm", statistics: Path | None) -> Self:
+    def with_statistics(cls, model: BaseAlgorithm, statistics: Path | None) -> Self:
         """Copy a model that may have been loaded without its `VecNormalize`.
 
         It is refused if it needs statistics, and has neither an environment nor `statistics`.

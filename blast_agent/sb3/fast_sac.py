@@ -156,7 +156,7 @@ class FastSAC(SAC):
         if (
             not graph
             or graph.constants != constants
-            or any(map(is_not, graph.made_from, made_from))
+            or any(map(is_not, graph.made_from, made_from, strict=True))
         ):
             graph = self._graph = _Graph(graphed(update, optimizers), made_from, constants)
         return graph.update

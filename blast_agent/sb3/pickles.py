@@ -26,7 +26,7 @@ class Placeholder:
         instance.arguments = arguments
         return instance
 
-    def __call__(self, *arguments: Any) -> "Placeholder":
+    def __call__(self, *arguments: Any) -> Placeholder:
         return Placeholder(*arguments)
 
     def __setstate__(self, state: Any) -> None:

@@ -63,7 +63,7 @@ class Recorder:
             self._rings[name][self.count % self._length] = values
         self.count += 1
 
-    def successor(self) -> "Recorder":
+    def successor(self) -> Recorder:
         """An empty recorder for the steps that follow."""
         capacity = self._length * self._env_count
         return Recorder(self._spaces, self._env_count, capacity, self._just_reset)

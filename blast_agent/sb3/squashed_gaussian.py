@@ -22,7 +22,7 @@ class ActionSample(NamedTuple):
     is_unclamped: Any  # whether the log deviation lies within SB3's bounds
     tanh_slope: Any  # 1 − action²
 
-    def first(self, count: int) -> "ActionSample":
+    def first(self, count: int) -> ActionSample:
         return ActionSample(*(field[:count] for field in self))
 
 

@@ -29,7 +29,7 @@ class Critic:
     (N, outputs, actions). Several outputs are quantiles, whose mean is the value.
     """
 
-    network: "nn.Module"
+    network: nn.Module
     inputs: Callable[[Observations], Any]
 
 

@@ -65,7 +65,7 @@ class Weights(Schema):
         """The sum of the pulls of `names`: the tilt for a task that has only those heuristics."""
         return float(self.tilt * self._shares(names).sum())
 
-    def spelled_out(self, names: Sequence[str]) -> "Weights":
+    def spelled_out(self, names: Sequence[str]) -> Weights:
         """The same pulls, with a share for each of `names` and for nothing else."""
         if self.shares.keys() == set(names) and math.isclose(sum(self.shares.values()), 1):
             return self
@@ -75,9 +75,9 @@ class Weights(Schema):
     def changed(
         self,
         names: Sequence[str],
-        shares: "Weights | Mapping[str, float] | None",
+        shares: Weights | Mapping[str, float] | None,
         tilt: float | None,
-    ) -> "Weights":
+    ) -> Weights:
         """A copy over `names` with a caller's `shares` or `tilt`, where those are not None.
 
         A heuristic that a mapping of shares leaves out gets a share of 0.

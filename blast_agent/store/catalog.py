@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Sequence, Set
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +47,6 @@ _TABLE_OF: dict[type[Schema], str] = {
 }
 _EVENTS: dict[type[Schema], str] = {Boundary: "boundaries", Start: "starts", Archived: "archive"}
 _DURING_TASK = "WHERE json_extract(record, '$.current_task') = ? ORDER BY id"
-R = TypeVar("R", bound=Schema)
 
 
 class Catalog:
@@ -114,19 +113,21 @@ class Catalog:
         key = _EVENTS[type(event)]
         self.set(key, [*self.get(key, []), event.model_dump()])
 
-    def events(self, kind: type[R]) -> list[R]:
+    def events[R: Schema](self, kind: type[R]) -> list[R]:
         return [kind.model_validate(event) for event in self.get(_EVENTS[kind], [])]
 
-    def set_events(self, kind: type[R], events: Sequence[R]) -> None:
+    def set_events[R: Schema](self, kind: type[R], events: Sequence[R]) -> None:
         self.set(_EVENTS[kind], [event.model_dump() for event in events])
 
     # Tables of records
 
-    def _select(self, kind: type[R], clause: str = "ORDER BY id", *values: Any) -> list[R]:
+    def _select[R: Schema](
+        self, kind: type[R], clause: str = "ORDER BY id", *values: Any
+    ) -> list[R]:
         rows = self._sql(f"SELECT record FROM {_TABLE_OF[kind]} {clause}", values)
         return [kind.model_validate_json(text) for (text,) in rows]
 
-    def _latest(self, kind: type[R], condition: str = "1", *values: Any) -> R | None:
+    def _latest[R: Schema](self, kind: type[R], condition: str = "1", *values: Any) -> R | None:
         found = self._select(kind, f"WHERE {condition} ORDER BY id DESC LIMIT 1", *values)
         return found[0] if found else None
 
@@ -134,7 +135,7 @@ class Catalog:
         table = _TABLE_OF[type(record)]
         self._sql(f"INSERT INTO {table} (record) VALUES (?)", (record.model_dump_json(),))
 
-    def rewrite(self, kind: type[R], change: Callable[[R], R | None]) -> None:
+    def rewrite[R: Schema](self, kind: type[R], change: Callable[[R], R | None]) -> None:
         """Replace each record of a table with `change(record)`, or for None delete it."""
         table = _TABLE_OF[kind]
         for number, text in self._sql(f"SELECT id, record FROM {table}").fetchall():
@@ -167,7 +168,7 @@ class Catalog:
         """Of each task. Like `named_files`, it is asked for often, so it parses no record."""
         return dict(self._sql("SELECT name, json_extract(record, '$.revision') FROM tasks"))
 
-    def task(self, name: str) -> TaskRecord | None:
+    def task[T](self, name: str) -> TaskRecord | None:
         return self._latest(TaskRecord, "name = ?", name)
 
     def split_from(self, name: str) -> list[TaskRecord]:
@@ -189,14 +190,14 @@ class Catalog:
         (mask,) = self._sql("SELECT kept FROM tasks WHERE name = ?", (task.name,)).fetchone()
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
 
-    def pool(self, task: TaskRecord) -> Transitions:
+    def pool[T](self, task: TaskRecord) -> Transitions:
         """The task's pool, whose observations stay on disk until `in_memory` is called."""
         return self.arrays.load_rows(task.pool, f"task {task.name!r}")
 
-    def kept_rows(self, task: TaskRecord) -> Transitions:
+    def kept_rows[T](self, task: TaskRecord) -> Transitions:
         return self.pool(task)[self.kept(task)].in_memory()
 
-    def archived_rows(self, entry: Archived) -> Transitions:
+    def archived_rows[T](self, entry: Archived) -> Transitions:
         return self.arrays.load_rows(entry.rows, f"the archive of {entry.task!r}").in_memory()
 
     # The inbox

@@ -75,6 +75,6 @@ class Inbox:
                 entries.append(entry.model_copy(update={"id": checksum}))
             except FileNotFoundError:  # it has just been consolidated
                 continue
-            except (SafetensorError, ValidationError):
+            except SafetensorError, ValidationError:
                 damaged.append(self.files.path(checksum))
         return sorted(entries, key=lambda entry: entry.saved_at), damaged

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue
 
@@ -21,10 +21,8 @@ Signature = tuple[float, ...]  # what an environment does under fixed seeds and 
 LOW_ESTIMATE = 0.8  # under it, a task is flagged as probably lost
 LEARNED_ERRORS = 2  # the standard errors by which a reference must beat random play
 
-Options = TypeVar("Options", Recipe, Settings)
 
-
-def on_cpu(options: Options) -> Options:
+def on_cpu[Options: (Recipe, Settings)](options: Options) -> Options:
     """A folder never remembers a device, as the next machine to open it may not have that one."""
     return options.model_copy(update={"device": "cpu"})
 
@@ -55,7 +53,7 @@ class Returns(Schema):
     def standard_error(self) -> float:
         return self.deviation / math.sqrt(self.episodes)
 
-    def errors_above(self, other: "Returns") -> float:
+    def errors_above(self, other: Returns) -> float:
         """The difference of the means, in its own standard errors."""
         noise = math.hypot(self.standard_error, other.standard_error)
         return (self.mean - other.mean) / max(noise, 1e-12)
