@@ -5,7 +5,7 @@ READY := .venv/.ready
 #   make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
 
-.PHONY: setup demo test test-slow test-gpu lint type bench metaworld homegrid
+.PHONY: setup demo test test-slow test-gpu lint type docs bench metaworld homegrid
 
 setup: $(READY)
 
@@ -38,6 +38,10 @@ lint: $(READY)
 
 type: $(READY)
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/python docs/write_reference.py
+	$(BIN)/mkdocs build
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

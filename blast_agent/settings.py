@@ -98,7 +98,8 @@ class ConsolidationSettings(Schema):
         default=None, description="Consecutive rows that are kept together (1, or 10 for dt)."
     )
     archive: bool = Field(
-        default=False, description="Also keep each whole local buffer and its agent, for compare."
+        default=False,
+        description="Also keep each local buffer and its agent, outside any budget, for compare.",
     )
     budget: Budget | None = Field(
         default=None,
@@ -112,7 +113,8 @@ class ConsolidationSettings(Schema):
         default="best", description="Remember the best policy measured during a task, or the last."
     )
     eval_every: PositiveCount = Field(
-        default=10_000, description="Steps between measurements of the live learner."
+        default=10_000,
+        description="Steps between measurements of the live learner; run makes 10 or more a visit.",
     )
     retrain: Annotated[Literal["boundary", "demand", "never"], Lowercase] = Field(
         default="boundary",
@@ -155,7 +157,8 @@ class Settings(ConsolidationSettings):
     )
     trials: Count | None = Field(
         default=None,
-        description="Trials in a search for λ (24, or fewer in the background); 0 turns it off.",
+        description="Trials in a search for λ, and episodes of blends for each task "
+        "(24, or fewer in the background); 0 turns both off.",
     )
     episodes: Annotated[int, Field(ge=2, le=10_000)] | None = Field(
         default=None, description="Episodes for each reported return, reference and promotion (20)."

@@ -1,4 +1,4 @@
-"""Times the product beside its peers, and prints the ratios of docs/performance.md.
+"""Times the product beside its peers, and prints the ratios of docs/benchmarks.md.
 
     python scripts/bench.py [SECTION ...] [--folder RUN]
 

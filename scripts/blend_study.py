@@ -1,4 +1,4 @@
-"""Measures what blends add, for docs/blends.md.
+"""Measures what blends add, for docs/benchmarks.md.
 
     python scripts/blend_study.py [SECTION ...] [--body hopper] [--seeds 1 2 3] [--share 1]
 
@@ -214,8 +214,8 @@ def cql(run):
 
 
 def rows(run):
-    """Retention from 300 rows a task, with tuned λ, untuned λ and uniform sampling."""
-    return run.measures(["blast", "untuned", "uniform"], ("performance",), seeds=(0, 1), keep=[300])
+    """Retention from 100 rows a task, with tuned λ, untuned λ and uniform sampling."""
+    return run.measures(["blast", "untuned", "uniform"], ("performance",), seeds=(0, 1), keep=[100])
 
 
 def lifelong(run):

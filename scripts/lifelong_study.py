@@ -1,4 +1,4 @@
-"""Measures detection, transfer, context and growth, for docs/lifelong.md.
+"""Measures detection, transfer, context and growth, for docs/benchmarks.md.
 
     python scripts/lifelong_study.py SECTION ... --folder RUN
 

@@ -1,4 +1,4 @@
-"""Measures selection and tuning against uniform sampling, for docs/selection.md.
+"""Measures selection and tuning against uniform sampling, for docs/benchmarks.md.
 
     python scripts/selection_study.py DATA --out runs/study [--env Hopper-v5] [SECTION ...]
 

@@ -1,4 +1,4 @@
-"""Measures estimates, novelty and the ways back into SB3, for docs/trust.md.
+"""Measures estimates, novelty and the ways back into SB3, for docs/benchmarks.md.
 
     python scripts/trust_study.py [SECTION ...] [--seeds 2 3] [--out runs/blends]
 
@@ -118,7 +118,7 @@ def estimates(options):
         lost, retained = flagged[real < 0.7], flagged[real > 0.95]
         print(
             f"{body}: {len(pairs)} pairs, mean error {np.abs(real - estimated).mean():.2f}; flags "
-            f"{lost.sum():.0f} of {len(lost)} lost, {retained.sum():.0f} of {len(retained)} retained"
+            f"{lost.sum():.0f} of {len(lost)} lost, {retained.sum():.0f} of {len(retained)} kept"
         )
 
 

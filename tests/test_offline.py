@@ -166,8 +166,9 @@ def belief_against_habit():
     policy = next(ActorTraining(tasks, SPACES, recipe).candidates(lambda *_: None))
     rows = steps(0, 1.8, 2)
     history = history_after(rows.observations, SPACES.encode_actions(rows.actions))
-    state = (np.hstack([history, np.zeros((1000, 5), np.float32)]),)  # five worlds
-    a, b, *_ = policy.predict(rows.next_observations, state)[1][0][:, -5:].T
+    width = history.shape[1]
+    state = (np.pad(history, [(0, 0), (0, policy.state_size - width)]),)
+    a, b, *_ = policy.predict(rows.next_observations, state)[1][0][:, width:].T
     return (a / (a + b)).mean()
 
 

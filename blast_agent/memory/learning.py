@@ -67,6 +67,7 @@ class Learning(Reading):
         :param scaled_actions: Whether a replay buffer holds its actions scaled to [-1, 1], as SB3's
             learners store them. By default their range tells.
         :param settings: Those of docs/settings.md.
+        :return: The task's record, as in `tasks`.
         """
         resolved, _ = resolve(settings)
         factory = self._env_factory or self._scheduler.supplies.factory
@@ -97,6 +98,8 @@ class Learning(Reading):
         :param reference: The return to stop at, which also counts as 1. By default it stops at
             0.9 of the references of the tasks that the world is most like.
         :param settings: Those of docs/settings.md.
+        :return: The new `.task`, the `.blend` and its `.blend_return`, and the simulator's
+            `.steps`, of which `.learning_steps` were spent learning.
         """
         resolved, _ = resolve(settings)
         factory = self._env_factory or self._scheduler.supplies.factory
@@ -167,6 +170,8 @@ class Learning(Reading):
         :param weights: λ, as a share for each heuristic's name.
         :param tilt: How strongly the tilted pruner follows λ; 0 is uniform sampling.
         :param settings: Those of docs/settings.md, for this call alone.
+        :return: The `.policy`, its `.returns`, whether it was `.promoted` and the `.reason`, and
+            the tasks that are `.regressions`.
         """
         resolved = self._settings(settings)
         if pruner is None and settings.get("recipe") and resolved.recipe == "paper":
@@ -199,6 +204,8 @@ class Learning(Reading):
         :param minutes: Ends the search by then. Without `trials`, it uses all of that time.
         :param ray: The address of a Ray cluster to run the trials on.
         :param settings: Those of docs/settings.md, for this call alone.
+        :return: Of λ, the `.trials`, the `.weights`, whether they were `.adopted` and the
+            `.reason`. Of blends, `.blends.adopted` and `.blends.reason`. The simulator's `.steps`.
         """
         if minutes is not None and not 0 < minutes < math.inf:
             raise BlastError(f"minutes must be a number above 0, not {minutes}")

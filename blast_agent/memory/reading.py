@@ -39,6 +39,7 @@ class Reading:
 
     @property
     def path(self) -> Path:
+        """The run folder."""
         return self._folder.path
 
     @property
@@ -52,7 +53,10 @@ class Reading:
 
     @property
     def tasks(self) -> list[TaskRecord]:
-        """A record of each consolidated task."""
+        """A record of each consolidated task.
+
+        It has `name`, `revision`, `rows_seen`, `rows_kept`, `reference`, `learned` and `params`.
+        """
         self._scheduler.finish_inbox()
         for reason in self._why_stuck():
             self._scheduler.log.say_once(reason)
@@ -107,6 +111,8 @@ class Reading:
         """What the trials so far say about λ.
 
         :param beta: β in the likelihood exp(β(retention − 1)).
+        :return: Its `.summary()` gives means and intervals, and `.sample(count, seed)` gives
+            values that `retrain` takes as `weights`.
         """
         with self._folder.read() as catalog:
             trials = catalog.trials
