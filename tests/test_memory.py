@@ -299,9 +299,10 @@ def test_an_exported_belief_tells_tasks_apart_as_the_original_does(memory, tmp_p
     assert policy.believed((state,))["reversed"] > 0.9
 
 
-def test_videos(tmp_path):
+def test_videos(tmp_path, monkeypatch):
     import imageio.v2 as imageio
 
+    monkeypatch.setenv("MUJOCO_GL", "glfw")  # an inline job would choose one for all later tests
     agent = SAC("MlpPolicy", gym.make("Pendulum-v1"), buffer_size=9)
     memory = Memory(tmp_path / "run")
     env = lambda: gym.make("Pendulum-v1", max_episode_steps=12)  # noqa: E731

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from ctypes.util import find_library
 
 import psutil
 import pytest
@@ -185,3 +186,11 @@ def test_a_lost_worker_is_replaced(memory):
     worker = psutil.Process(scheduler_of(memory.path).jobs().workers.run(os.getpid))
     worker.kill()
     assert memory.evaluate()["memory_policy"]["retention"] > 0.7
+
+
+@pytest.mark.skipif(not find_library("OSMesa"), reason="needs OSMesa")
+def test_a_run_survives_mujocos_software_renderer(tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
+    flags += ["--gravity=earth", "--steps=200", "--trials=0", "--out", tmp_path / "run"]
+    python("-m", "blast_agent", "run", *flags, env=os.environ | {"MUJOCO_GL": "osmesa"})
+    assert cli_json("status", tmp_path / "run")["memory_policy"]["id"] == 1

@@ -273,6 +273,17 @@ def test_a_default_search_stays_within_its_share_of_the_processor(tmp_path):
     assert "half as much processor time as the learner" in status["early_stop"]
 
 
+def test_nothing_is_tuned_when_the_only_task_fails(tmp_path):
+    def broken(rows, agent, rng):
+        raise ValueError("no scores")
+
+    blast = BlastCallback(tmp_path, **SMALL | {"trials": 2, "heuristics": [broken]})
+    steered().learn(200, blast)
+    assert blast.memory.wait(DEADLINE)
+    (problem,) = blast.memory.problems
+    assert "no scores" in str(problem)
+
+
 def test_only_a_search_without_a_set_number_of_trials_waits_for_the_learner():
     search = Improvement(Settings(), None, Job.SEARCH, round_seconds=10)
     assert search.is_affordable(learner_seconds=100, background_seconds=39)

@@ -11,6 +11,7 @@ import typer
 from blast_agent.cli import comparing, housekeeping, improving, inspecting, running, storing
 from blast_agent.cli.options import Command, setting_flags, training_flags, with_flags
 from blast_agent.cli.output import err
+from blast_agent.envs.graphics import load_triton_before_osmesa
 from blast_agent.errors import BlastError
 
 # Each command, and a function that makes the flags that it takes from the settings.
@@ -61,4 +62,5 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every locale can print λ
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    load_triton_before_osmesa()
     run_command(sys.argv[1:])

@@ -50,7 +50,8 @@ def _outcomes(env: TaskEnv, seeds: Sequence[int]) -> Array:
     spaces, found = env.spaces, {}
 
     def features(observation: Observations, earned: float) -> Array:
-        return np.append(spaces.features(stacked([observation]))[0, :_SIGNATURE_FEATURES], earned)
+        first = spaces.features(stacked([observation]))[0, :_SIGNATURE_FEATURES]
+        return np.concatenate([first, [earned]], dtype=float)
 
     with global_seed(seeds[0]), env() as built:
         for seed in seeds:

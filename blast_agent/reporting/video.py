@@ -10,6 +10,7 @@ from typing import Any
 
 from blast_agent.core.evaluation import play_episodes
 from blast_agent.envs.description import EnvFactory
+from blast_agent.envs.graphics import load_triton_before_osmesa
 from blast_agent.errors import BlastError, explained
 from blast_agent.policy.memory_policy import MemoryPolicy
 
@@ -34,6 +35,7 @@ def record(policy: MemoryPolicy, make_env: EnvFactory, path: Path, seed: int) ->
     if sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "osmesa")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    load_triton_before_osmesa()
     import gymnasium
     import imageio.v2 as imageio
 

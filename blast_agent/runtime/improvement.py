@@ -41,8 +41,8 @@ class Improvement:
         """Run the next job, and return what is then left to do."""
         settings, start = self.settings, time.monotonic()
         if self.next_job is Job.RETRAIN:
-            jobs.retrain_if_stale(settings)
-            if not settings.trial_count:
+            has_policy = jobs.retrain_if_stale(settings)
+            if not (has_policy and settings.trial_count):
                 return None
             # A trial is a shortened retraining.
             seconds = time.monotonic() - start

@@ -140,11 +140,14 @@ class Jobs:
         policy = replace(policy, id=record.id)
         return Retrained(policy, result.returns, True, verdict.reason, lost, result.steps)
 
-    def retrain_if_stale(self, settings: Settings) -> None:
+    def retrain_if_stale(self, settings: Settings) -> bool:
+        """Whether there is then a policy that covers every task."""
         with self.writer.folder.read() as catalog:
             stale = bool(catalog.tasks) and catalog.current is None
         if stale:
             self.retrain(settings, from_scratch=False)
+        with self.writer.folder.read() as catalog:
+            return catalog.current is not None
 
     def train_without_committing(self, settings: Settings) -> MemoryPolicy:
         """For a process that may only read, and whose files the writer may delete meanwhile."""

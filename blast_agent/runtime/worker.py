@@ -21,6 +21,7 @@ import psutil
 from loky.backend.process import LokyProcess
 from loky.backend.utils import kill_process_tree
 
+from blast_agent.envs.graphics import load_triton_before_osmesa
 from blast_agent.errors import BlastError, EnvError, WorkerLostError, describe
 from blast_agent.progress import forward_progress, report_progress
 
@@ -97,6 +98,7 @@ def _serve(connection: Connection, parent_id: int, niceness: int) -> None:
             psutil.BELOW_NORMAL_PRIORITY_CLASS if psutil.WINDOWS else process.nice() + niceness
         )
     silence_gym_notice()
+    load_triton_before_osmesa()
     from blast_agent.envs.guard import set_watchdog
 
     parent = _Parent(connection)
