@@ -49,6 +49,13 @@ TRAININGS = [
     (None, 1500, "history"),
     (None, 1000, "none"),
 ]
+# A body that cannot fall survives all of those.
+HARSHER_TRAININGS = [
+    (10, 500, "belief"),
+    (4, 500, "belief"),
+    (None, 50, "belief"),
+    (None, 15, "belief"),
+]
 NEW_WORLDS = [{"gravity": 0.5}, {"gravity": 20}, {"gravity": 30}, {"mass": 2}, {"friction": 0.3}]
 NOVELTY_STEPS = 50
 FURTHER_STEPS = 20_000
@@ -70,18 +77,19 @@ def job_of(run):
 def policies_of(run):
     """Candidates that range from good ones to near misses, each with its normalised returns."""
     file, job = run.folder / "policies.pkl", job_of(run)
-    if not file.exists():
-        found = []
-        for number, (rows, updates, context) in enumerate(TRAININGS):
-            tasks = [replace(t, record=t.record.updated(rows_kept=rows)) for t in job.tasks]
-            updates *= len(tasks)
-            recipe = job.recipe.updated(algo="bc", cloning_updates=updates, context=context)
-            blind = replace(job, tasks=tasks, environments={}, recipe=recipe, seed=number)
-            candidate = train(blind, Weights())
-            returns = play_tasks(candidate.policy, job.environments, 10, NEW_SEED)
-            found.append((candidate, normalised(returns, job.records)))
+    found = pickle.loads(file.read_bytes()) if file.exists() else []
+    trainings = TRAININGS if run.body is BODIES["hopper"] else TRAININGS + HARSHER_TRAININGS
+    for rows, updates, context in trainings[len(found) :]:
+        tasks = [replace(task, record=task.record.updated(rows_kept=rows)) for task in job.tasks]
+        recipe = job.recipe.updated(
+            algo="bc", cloning_updates=updates * len(tasks), context=context
+        )
+        blind = replace(job, tasks=tasks, environments={}, recipe=recipe, seed=len(found))
+        candidate = train(blind, Weights())
+        returns = play_tasks(candidate.policy, job.environments, 10, NEW_SEED)
+        found.append((candidate, normalised(returns, job.records)))
         file.write_bytes(pickle.dumps(found))
-    return pickle.loads(file.read_bytes())
+    return found
 
 
 def fit(options):

@@ -17,7 +17,8 @@ _JUDGED_ROWS = 1000
 _LEAST_HELD_OUT = 100
 _FOLLOWED_STEPS = 50  # rows over which the belief builds up, as it would in an episode
 _LEAST_VARIANCE = 1e-3
-COEFFICIENTS = (-4.0, -2.0)
+_LEAST_ERROR = 1e-3  # as a share of the variance; smaller ones make no difference
+COEFFICIENTS = (-2.06, -1.11)
 
 
 def judged_rows(task: Revision, kept: Array) -> tuple[Transitions, bool]:
@@ -32,12 +33,15 @@ def judged_rows(task: Revision, kept: Array) -> tuple[Transitions, bool]:
 
 
 def signs(policy: MemoryPolicy, rows: Transitions) -> Array:
-    """What the estimate goes by, after a constant 1."""
+    """A constant 1, and the mean logarithm of the errors.
+
+    A few large errors are usual where actions switch, and say little about the return.
+    """
     encoded = policy.spaces.encode_actions
     wanted = encoded(rows.local_actions)
     errors = np.square(encoded(policy.act_along(rows, _FOLLOWED_STEPS)) - wanted).sum(1)
-    relative_error = errors.mean() / max(wanted.var(0).sum(), _LEAST_VARIANCE)
-    return np.array([1, np.log(relative_error + 1e-6)])
+    relative_errors = errors / max(wanted.var(0).sum(), _LEAST_VARIANCE)
+    return np.array([1, np.log(relative_errors + _LEAST_ERROR).mean()])
 
 
 def estimate(

@@ -168,7 +168,7 @@ class Catalog:
         """Of each task. Like `named_files`, it is asked for often, so it parses no record."""
         return dict(self._sql("SELECT name, json_extract(record, '$.revision') FROM tasks"))
 
-    def task[T](self, name: str) -> TaskRecord | None:
+    def task(self, name: str) -> TaskRecord | None:
         return self._latest(TaskRecord, "name = ?", name)
 
     def split_from(self, name: str) -> list[TaskRecord]:
@@ -190,14 +190,14 @@ class Catalog:
         (mask,) = self._sql("SELECT kept FROM tasks WHERE name = ?", (task.name,)).fetchone()
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
 
-    def pool[T](self, task: TaskRecord) -> Transitions:
+    def pool(self, task: TaskRecord) -> Transitions:
         """The task's pool, whose observations stay on disk until `in_memory` is called."""
         return self.arrays.load_rows(task.pool, f"task {task.name!r}")
 
-    def kept_rows[T](self, task: TaskRecord) -> Transitions:
+    def kept_rows(self, task: TaskRecord) -> Transitions:
         return self.pool(task)[self.kept(task)].in_memory()
 
-    def archived_rows[T](self, entry: Archived) -> Transitions:
+    def archived_rows(self, entry: Archived) -> Transitions:
         return self.arrays.load_rows(entry.rows, f"the archive of {entry.task!r}").in_memory()
 
     # The inbox

@@ -18,7 +18,7 @@ Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # also the name of 
 Coverage = dict[str, int]  # the revision of each task
 Signature = tuple[float, ...]  # what an environment does under fixed seeds and actions
 
-LOW_ESTIMATE = 0.8  # under it, a task is flagged as probably lost
+LOW_ESTIMATE = 0.875  # it flagged nine in ten of the lost tasks that the estimate was fitted to
 LEARNED_ERRORS = 2  # the standard errors by which a reference must beat random play
 
 
