@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 RECIPES = ROOT / "callbacks"
 
 
-@pytest.mark.parametrize("name", ["off_policy", "on_policy", "discrete"])
+@pytest.mark.parametrize("name", ["off_policy", "on_policy", "discrete", "action_vectors"])
 def test_each_kind_of_loop_retains_both_tasks(tmp_path, name):
     assert "blast-agent:" not in python(RECIPES / f"{name}.py", cwd=tmp_path).stderr
     status = cli_json("status", tmp_path / "runs" / name)

@@ -17,7 +17,8 @@ def shortfalls(status):
 def test_a_task_without_an_environment_has_a_labelled_estimate(tmp_path):
     memory = Memory(tmp_path)
     memory.add(expert_data(), name="lost", prune=0.5, **QUICK)
-    memory.retrain(**TINY)
+    untrained = TINY | {"cloning_updates": 1, "updates": 1}
+    memory.retrain(**untrained)
     poor = memory.status()
     assert poor["verdict"] == "By an estimate, the memory falls short on 1 of 1 tasks: lost."
     assert "too few rows" in shortfalls(poor)["lost"]["cause"]
@@ -29,7 +30,7 @@ def test_a_task_without_an_environment_has_a_labelled_estimate(tmp_path):
     assert outcome.promoted and "estimate from rows for lost" in outcome.reason
     assert good["estimates"]["lost"]["held_out"] and not good["estimates"]["lost"]["low"]
     assert (good["retention"], good["returns"]) == (None, {})
-    assert not memory.retrain(**TINY).promoted
+    assert not memory.retrain(**untrained).promoted
     shown = cli("status", tmp_path).stdout
     assert shown.startswith("The memory is probably all right") and "est. " in shown
     assert "--allow-estimates" in cli(*flags, status=1).stderr
@@ -88,7 +89,7 @@ def test_an_environment_that_disagrees_is_the_cause(tmp_path):
     assert "disagrees" in shortfalls(memory.status())["a"]["cause"]
 
 
-def novelty_after(policy, params, steps=12):
+def novelty_after(policy, params, steps=19):
     env, state = make_slider(params), None
     seen, _ = env.reset(seed=0)
     for _ in range(steps):

@@ -18,7 +18,7 @@ _LEAST_HELD_OUT = 100
 _FOLLOWED_STEPS = 50  # rows over which the belief builds up, as it would in an episode
 _LEAST_VARIANCE = 1e-3
 _LEAST_ERROR = 1e-3  # as a share of the variance; smaller ones make no difference
-COEFFICIENTS = (-2.06, -1.11)
+COEFFICIENTS = (-2.05, -1.11)
 
 
 def judged_rows(task: Revision, kept: Array) -> tuple[Transitions, bool]:
@@ -53,7 +53,6 @@ def estimate(
     """
     rows, held_out = judged_rows(task, kept)
     players = [policy.as_deployed_in(task.record.name)]
-    if policy.context == "belief":
-        players += [policy.for_task(other) for other in confused_with]
+    players += [policy.for_task(other) for other in confused_with]
     logits = np.array([signs(player, rows) @ COEFFICIENTS for player in players])
     return Estimate(retention=np.mean(1 / (1 + np.exp(-logits))), held_out=held_out)

@@ -95,6 +95,7 @@ def check_restorable(restorable: Restorable, experience: Experience) -> None:
     """Refuse probes that do not belong to the rows, as when an export has been edited."""
     record, probes, spaces = restorable.record, restorable.exported.probe_actions, experience.spaces
     fits = spaces.discrete == restorable.spaces.discrete
+    fits = fits and spaces.action_choices == restorable.spaces.action_choices
     if probes is not None:
         rows_and_width = (len(restorable.exported.positions), restorable.spaces.action_size)
         fits = fits and probes.dtype == np.int8 and probes.ndim == 3

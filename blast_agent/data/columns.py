@@ -106,7 +106,8 @@ def _observations(column: Any, spaces: Spaces, name: str) -> Any:
 def _actions(column: Array, spaces: Spaces, name: str) -> Array:
     actions = _shaped(column, spaces.action_shape, spaces.action_dtype, name)
     if spaces.discrete:
-        outside = ~np.isin(column, np.arange(spaces.action_count))
+        entries = column.reshape(len(column), -1)
+        outside = (entries < 0) | (entries >= spaces.choice_counts) | (entries % 1 != 0)
     else:
         outside = np.abs(spaces.encode_actions(actions)) > MAX_ENCODED_ACTION
     if outside.any():

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -102,14 +103,16 @@ class Spaces(Schema):
     action_shape: tuple[int, ...] = ()
     action_low: tuple[float, ...] = ()
     action_high: tuple[float, ...] = ()
-    action_count: int = 0  # 0 when actions are continuous
+    action_count: int = 0  # 0 when actions are continuous; the sum of any `action_choices`
+    action_choices: tuple[int, ...] = ()  # for each entry of a MultiDiscrete or MultiBinary action
+    binary_actions: bool = False  # MultiBinary, for which SB3 has one output for each entry
     actions_inferred: bool = False  # from data alone, so the real ones may range more widely
     frame_stack: int = 1  # `parts` describe the whole stack
 
     @classmethod
     def of(cls, owner: Any, frame_stack: int = 1) -> Self:
         """From anything with Gymnasium's `observation_space` and `action_space`."""
-        from gymnasium.spaces import Box, Dict, Discrete
+        from gymnasium.spaces import Dict
 
         observations = owner.observation_space
         if isinstance(observations, Dict):
@@ -120,22 +123,52 @@ class Spaces(Schema):
         if size > MAX_FEATURES:
             raise BlastError(f"observations have {size} features; the limit is {MAX_FEATURES}")
 
-        actions = owner.action_space
+        return cls(parts=parts, frame_stack=frame_stack).acting_in(owner.action_space)
+
+    def acting_in(self, actions: gymnasium.Space[Any]) -> Self:
+        """These observations, and the actions of a Gymnasium space."""
+        from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+        with_actions = partial(type(self), parts=self.parts, frame_stack=self.frame_stack)
         if isinstance(actions, Discrete) and actions.start == 0:
-            return cls(parts=parts, action_count=int(actions.n), frame_stack=frame_stack)
+            return with_actions(action_count=int(actions.n))
         if isinstance(actions, Box) and actions.is_bounded() and np.all(actions.low < actions.high):
-            return cls(
-                parts=parts,
+            return with_actions(
                 action_shape=actions.shape,
                 action_low=tuple(actions.low.astype(np.float32).ravel().tolist()),
                 action_high=tuple(actions.high.astype(np.float32).ravel().tolist()),
-                frame_stack=frame_stack,
             )
-        raise BlastError(f"actions must be a bounded Box or Discrete from 0, not {actions}")
+        if isinstance(actions, MultiBinary) and len(actions.shape) == 1:
+            choices = [2] * actions.shape[0]
+        elif (
+            isinstance(actions, MultiDiscrete)
+            and actions.nvec.ndim == 1
+            and not actions.start.any()
+        ):
+            choices = actions.nvec.tolist()
+        else:
+            raise BlastError(
+                "actions must be a bounded Box, or Discrete, MultiDiscrete or MultiBinary that "
+                f"count from 0 and have at most one axis, not {actions}"
+            )
+        if sum(choices) > MAX_FEATURES:
+            raise BlastError(f"actions have {sum(choices)} choices; the limit is {MAX_FEATURES}")
+        return with_actions(
+            action_shape=actions.shape,
+            action_count=sum(choices),
+            action_choices=tuple(choices),
+            binary_actions=isinstance(actions, MultiBinary),
+        )
 
     def __str__(self) -> str:
-        bounds = f"actions from {list(self.action_low)} to {list(self.action_high)}"
-        actions = f"{self.action_count} discrete actions" if self.discrete else bounds
+        if self.binary_actions:
+            actions = f"actions of {len(self.action_choices)} bits"
+        elif self.action_choices:
+            actions = f"actions of {list(self.action_choices)} choices"
+        elif self.discrete:
+            actions = f"{self.action_count} discrete actions"
+        else:
+            actions = f"actions from {list(self.action_low)} to {list(self.action_high)}"
         stack = f" ({self.frame_stack} stacked frames)" if self.frame_stack > 1 else ""
         return f"observations {', '.join(map(str, self.parts))}{stack} and {actions}"
 
@@ -153,6 +186,8 @@ class Spaces(Schema):
             )
 
     def _includes_actions_of(self, other: Spaces) -> bool:
+        if self.action_choices or other.action_choices:
+            return False  # these are never inferred
         if self.discrete or other.discrete:
             return self.action_count >= other.action_count > 0
         if self.action_size != other.action_size:
@@ -178,6 +213,16 @@ class Spaces(Schema):
     @property
     def discrete(self) -> bool:
         return self.action_count > 0
+
+    @cached_property
+    def choice_counts(self) -> tuple[int, ...]:
+        """How many values each entry of a discrete action can take. `Discrete` has one entry."""
+        return self.action_choices or (self.action_count,)
+
+    def choice_columns(self, encoded: Any) -> list[Any]:
+        """The columns of (N, action_size) that belong to each entry of a discrete action."""
+        edges = pairwise(accumulate(self.choice_counts, initial=0))
+        return [encoded[:, start:end] for start, end in edges]
 
     @property
     def keyed(self) -> bool:
@@ -265,12 +310,16 @@ class Spaces(Schema):
     def encode_actions(self, actions: Array) -> Array:
         """A batch of actions as networks take them: (N, action_size), one-hot or in [-1, 1]."""
         if self.discrete:
-            return np.asarray(actions.reshape(-1, 1) == np.arange(self.action_count), np.float32)
+            entries = actions.reshape(-1, len(self.choice_counts), 1)
+            one_hots = [entries[:, i] == np.arange(n) for i, n in enumerate(self.choice_counts)]
+            return np.concatenate(one_hots, axis=1, dtype=np.float32)
         centre, half_range = self._centre_and_half_range
         return np.asarray((actions.reshape(-1, self.action_size) - centre) / half_range, np.float32)
 
     def decode_actions(self, encoded: Any, xp: Any = np) -> Any:
         """The inverse of `encode_actions`: (N, *action_shape), in the environment's units."""
+        if self.action_choices:
+            return xp.stack([columns.argmax(1) for columns in self.choice_columns(encoded)], axis=1)
         if self.discrete:
             return encoded.argmax(1)
         centre, half_range = self._centre_and_half_range
@@ -288,6 +337,7 @@ class Spaces(Schema):
     def random_actions(self, count: int, rng: np.random.Generator) -> Array:
         """(count, *action_shape) uniformly random actions."""
         if self.discrete:
-            return rng.integers(self.action_count, size=count)
+            high = self.action_choices or self.action_count
+            return np.asarray(rng.integers(high, size=(count, *self.action_shape)))
         actions = rng.uniform(self.action_low, self.action_high, (count, self.action_size))
         return actions.astype(np.float32).reshape(count, *self.action_shape)

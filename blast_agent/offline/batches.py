@@ -217,7 +217,7 @@ def _transition_columns(
     return {
         "inputs": actor_inputs(context, features, history, task_one_hot),
         "next_inputs": actor_inputs(context, next_features, next_history, task_one_hot),
-        "actions": rows.actions[:, None] if spaces.discrete else encoded_actions,
+        "actions": rows.actions.reshape(len(rows), -1) if spaces.discrete else encoded_actions,
         "rewards": rows.rewards[:, None],
         "terminals": rows.terminals[:, None],
     }

@@ -7,13 +7,19 @@ from typing import Any
 import torch
 from d3rlpy.algos import CQLConfig, DiscreteCQLConfig
 from d3rlpy.algos.qlearning.torch.cql_impl import CQLImpl, DiscreteCQLImpl
+from d3rlpy.algos.qlearning.torch.dqn_impl import DQNLoss
 from d3rlpy.models.torch import build_squashed_gaussian_distribution
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import huber_loss
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.offline.batches import BatchWithLabels
-from blast_agent.offline.networks import FusedAdam, MixedPrecisionEncoders, build_learner
+from blast_agent.offline.networks import (
+    FusedAdam,
+    MixedPrecisionEncoders,
+    build_learner,
+    choice_loss,
+)
 from blast_agent.precision import hidden_dtype
 from blast_agent.recipe import Recipe
 from blast_agent.stacked_mlp import StackedMlp
@@ -117,12 +123,16 @@ class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
     """CQL for discrete actions. The Q-values are the policy, so cloning treats them as logits."""
 
     anchor: float  # the weight of the cloning loss
+    spaces: Spaces
 
     def cloning_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(outputs, labels)
+        return choice_loss(self.spaces, outputs, labels)
+
+    def cql_losses(self, batch: BatchWithLabels, next_values: Tensor) -> Any:
+        return super().compute_loss(batch, next_values)
 
     def compute_loss(self, batch: BatchWithLabels, q_tpn: Tensor) -> Any:
-        losses = super().compute_loss(batch, q_tpn)
+        losses = self.cql_losses(batch, q_tpn)
         if not self.anchor:
             return losses
         network = self.q_function[0]
@@ -130,6 +140,33 @@ class AnchoredDiscreteCQL(DiscreteCQLImpl):  # type: ignore[misc]
         cloning_loss = self.cloning_loss(network(batch.cloning_inputs).q_value, batch.labels)
         q_size = values.detach().abs().mean().clamp(min=1)
         return replace(losses, loss=losses.loss / q_size + self.anchor * cloning_loss)
+
+
+class AnchoredMultiDiscreteCQL(AnchoredDiscreteCQL):
+    """For actions of several entries. Q is a sum over the entries (Sunehag et al., 2018).
+
+    Its maximum and its logsumexp over all actions are then sums too.
+    """
+
+    def _values(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """(N, 1), from (N, action_size) outputs and (N, entries) actions."""
+        columns = self.spaces.choice_columns(outputs)
+        chosen = [own.gather(1, actions[:, [i]]) for i, own in enumerate(columns)]
+        return torch.stack(chosen).sum(0)
+
+    @torch.no_grad()
+    def compute_target(self, batch: BatchWithLabels) -> Tensor:
+        outputs = self.q_function[0](batch.next_observations).q_value
+        target_outputs = self._modules.targ_q_funcs[0](batch.next_observations).q_value
+        return self._values(target_outputs, self.spaces.decode_actions(outputs, torch))
+
+    def cql_losses(self, batch: BatchWithLabels, next_values: Tensor) -> Any:
+        outputs = self.q_function[0](batch.observations).q_value
+        values = self._values(outputs, batch.actions.long())
+        targets = batch.rewards + self._gamma * next_values * (1 - batch.terminals)
+        columns = self.spaces.choice_columns(outputs)
+        logsumexp = sum(own.logsumexp(1, keepdim=True) for own in columns)
+        return DQNLoss(huber_loss(values, targets) + self._alpha * (logsumexp - values).mean())
 
 
 def create_cql(
@@ -144,7 +181,10 @@ def create_cql(
     # d3rlpy offers no way to choose the class that it builds. Ours have no constructor of their
     # own, so the class of the finished object can be swapped.
     if spaces.discrete:
-        learner.__class__ = AnchoredDiscreteCQL
+        learner.__class__ = (
+            AnchoredMultiDiscreteCQL if spaces.action_choices else AnchoredDiscreteCQL
+        )
+        learner.spaces = spaces
     else:
         learner.__class__ = AnchoredCQL
         # Tasks conflict where the actor cannot tell them apart.

@@ -10,8 +10,9 @@ import torch
 from d3rlpy.models import EncoderFactory
 from d3rlpy.optimizers import OptimizerFactory
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import cross_entropy, linear
 
+from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
 
 
@@ -69,6 +70,12 @@ def build_learner(config: Any, input_size: int, action_size: int, device: torch.
     algorithm = config.create(device=f"{device.type}:{device.index or 0}")
     algorithm.create_impl((input_size,), action_size)
     return algorithm.impl
+
+
+def choice_loss(spaces: Spaces, logits: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy with encoded discrete actions, summed over an action's entries."""
+    entries = zip(spaces.choice_columns(logits), spaces.choice_columns(labels), strict=True)
+    return torch.stack([cross_entropy(*entry) for entry in entries]).sum()
 
 
 def annealed_updates(optimizer: torch.optim.Optimizer, rate: float, total: int) -> Iterator[int]:

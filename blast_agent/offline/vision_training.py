@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
 from blast_agent.offline.batches import BalancedSampler
-from blast_agent.offline.networks import annealed_updates, copy_to_numpy
+from blast_agent.offline.networks import annealed_updates, choice_loss, copy_to_numpy
 from blast_agent.policy.vision import channels_last, encode_images, encoder_name, vision_layers
 
 _BATCH_SIZE = 64
@@ -46,7 +46,7 @@ def fit_vision(
 
     labels = torch.as_tensor(spaces.encode_actions(rows.local_actions), device=device)
     mean, scale = _feature_statistics(encoder, spaces, sample, device)
-    action_loss_of = cross_entropy if spaces.discrete else mse_loss
+    action_loss_of = partial(choice_loss, spaces) if spaces.discrete else mse_loss
     # The images stay on the CPU, and only each batch goes to the device.
     sampler = BalancedSampler([len(task) for task in tasks], torch.device("cpu"))
     to_device = partial(torch.tensor, device=device)

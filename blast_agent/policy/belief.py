@@ -44,7 +44,7 @@ _HIGHEST_FLOOR = 1e-6  # a switch takes 4 steps
 _MIN_LOG_SCALE = -6
 _MAX_LOG_SCALE = 2
 _SURPRISE_RATE = 0.04
-_NOVEL_SURPRISE = 0.7  # a novelty of one half. A feature that errs as expected has about 0.4
+_NOVEL_SURPRISE = 1.1  # a novelty of one half, which a known Hopper passes at 1 step in 100
 _NOVELTY_STEEPNESS = 6
 
 
@@ -128,15 +128,19 @@ def _log_odds_of_step(
 def updated_surprise(
     surprise: Any, predicted: Prediction, shares: Any, has_step: Any, xp: Any
 ) -> Any:
-    """(N, feature_size): a running mean of how badly the believed world predicts each feature."""
+    """(N, feature_size): a running mean of the believed world's errors in each feature.
+
+    They keep their signs, as new physics push one way, and are compressed, as any impact surprises.
+    """
     log_scale, means = _split(predicted.outputs, predicted.change.shape[1])
     errors = (predicted.change - (shares[:, :, None] * means).sum(1)) / xp.exp(log_scale[:, 0])
-    return surprise + _SURPRISE_RATE * (xp.log1p(errors * errors / 3) * has_step - surprise)
+    compressed = xp.sign(errors) * xp.log1p(abs(errors))
+    return surprise + _SURPRISE_RATE * (compressed * has_step - surprise)
 
 
 def novelty(surprise: Any, xp: Any) -> Any:
     """(N, 1), from 0 to 1. It goes by the worst feature, as new physics may move only one."""
-    odds = (xp.amax(surprise, 1)[:, None] / _NOVEL_SURPRISE) ** _NOVELTY_STEEPNESS
+    odds = (xp.amax(abs(surprise), 1)[:, None] / _NOVEL_SURPRISE) ** _NOVELTY_STEEPNESS
     return odds / (1 + odds)
 
 

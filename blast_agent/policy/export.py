@@ -89,6 +89,8 @@ def write_all(
         (out / FILES["sb3"]).write_bytes(sb3_model)
         assert policy is not None
         algorithm = "DQN" if policy.spaces.discrete else "SAC"
+        if policy.spaces.action_choices:
+            algorithm = "PPO"
         manifest |= {"policy_id": policy.id, "task": policy.task, "sb3_algorithm": algorithm}
     if policy and {"onnx", "torch"} & {*formats}:
         _write_policy(policy, formats, out)

@@ -308,8 +308,11 @@ class MemoryPolicy:
         return outputs if self.spaces.discrete else xp.tanh(outputs)
 
     def _encoded_actions(self, squashed: Any, xp: Any) -> Any:
-        """(N, action_size): in [-1, 1], or one-hot if actions are discrete."""
-        return _one_hot_of_largest(squashed, xp) if self.spaces.discrete else squashed
+        """(N, action_size): in [-1, 1], or one-hot for each entry of a discrete action."""
+        if not self.spaces.discrete:
+            return squashed
+        entries = self.spaces.choice_columns(squashed)
+        return xp.concatenate([_one_hot_of_largest(values, xp) for values in entries], axis=1)
 
 
 def _one_hot_of_largest(values: Any, xp: Any) -> Any:

@@ -15,7 +15,7 @@ from blast_agent.data.transitions import Array, Observations
 from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.sb3.exploration import Exploration, Explorer
 from blast_agent.sb3.known_classes import refuse_unsupported
-from blast_agent.sb3.saved_model import SavedModel, copied_weights, saved_box
+from blast_agent.sb3.saved_model import SavedModel, copied_weights, saved_action_space
 from blast_agent.sb3.statistics_files import (
     find_statistics,
     missing_statistics,
@@ -83,8 +83,12 @@ def _part_space(part: Part) -> Any:
 
 
 def _action_space(spaces: Spaces) -> Any:
-    from gymnasium.spaces import Box, Discrete
+    from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
+    if spaces.binary_actions:
+        return MultiBinary(len(spaces.action_choices))
+    if spaces.action_choices:
+        return MultiDiscrete(list(spaces.action_choices))
     if spaces.discrete:
         return Discrete(spaces.action_count)
     low = np.array(spaces.action_low, np.float32).reshape(spaces.action_shape)
@@ -232,20 +236,8 @@ class AgentFile:
     def acting_in(self, spaces: Spaces) -> Spaces:
         """`spaces` with this agent's actions."""
         with explained(f"cannot load the agent {self.path}"):
-            actions = SavedModel(self.path).attribute("action_space")
-            box = saved_box(actions)
-        if hasattr(actions, "n"):  # a `Discrete` space
-            return Spaces(
-                parts=spaces.parts, frame_stack=spaces.frame_stack, action_count=int(actions.n)
-            )
-        if box is None:
-            return spaces
-        return spaces.updated(
-            action_shape=box.shape,
-            action_low=box.low.astype(np.float32).ravel().tolist(),
-            action_high=box.high.astype(np.float32).ravel().tolist(),
-            action_count=0,
-        )
+            actions = saved_action_space(SavedModel(self.path).attribute("action_space"))
+        return spaces if actions is None else spaces.acting_in(actions)
 
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         """Load the agent onto `device`."""

@@ -65,6 +65,11 @@ class Learner(Schema):
 
     def completed(self, spaces: Spaces, settings: Settings) -> Self:
         """With the algorithm that suits `spaces`, and its defaults, wherever none was chosen."""
+        if spaces.action_choices:
+            raise BlastError(
+                "no learner of streams or of adapt takes MultiDiscrete or MultiBinary actions: "
+                "use BlastCallback with PPO"
+            )
         algorithm = self.algorithm or _default_algorithm(spaces, settings)
         if (algorithm == "dqn") != spaces.discrete:
             needed = "continuous" if spaces.discrete else "discrete"

@@ -146,6 +146,18 @@ def saved_box(space: Any) -> Any:
     return None
 
 
+def saved_action_space(space: Any) -> Any:
+    """The action space that a placeholder stands for, or None if that cannot be told."""
+    from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+
+    if hasattr(space, "nvec"):
+        return MultiDiscrete(space.nvec)
+    if not hasattr(space, "n"):
+        return saved_box(space)
+    has_axes = getattr(space, "_shape", None)
+    return MultiBinary(space.n) if has_axes else Discrete(int(space.n))
+
+
 def copied_weights(tensors: dict[str, Any]) -> dict[str, Array]:
     """A state dictionary as arrays, under the names that it has without `torch.compile`."""
     return {

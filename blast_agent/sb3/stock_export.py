@@ -1,11 +1,11 @@
-"""One task's policy as a model that stock SB3 loads: a SAC, or for discrete actions a DQN."""
+"""One task's policy as a model that stock SB3 loads: a SAC, DQN or PPO, by its actions."""
 
 import io
 from typing import Any
 
 import gymnasium
 import torch
-from stable_baselines3 import DQN, SAC
+from stable_baselines3 import DQN, PPO, SAC
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
@@ -29,6 +29,7 @@ _DISTILLED_ACTOR = [256, 256]
 _CRITIC = [256, 256]
 _BUFFER_SIZE = 100_000
 _LEARNING_STARTS = 100  # SB3's default
+_SQUARED_GRADIENT = 1e4  # Adam forgets it at 0.999 an update, so over about 15,000
 
 
 def _is_plain_mlp(policy: MemoryPolicy) -> bool:
@@ -51,12 +52,29 @@ def _weights(policy: MemoryPolicy) -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 def _copy_actor(model: Any, policy: MemoryPolicy) -> None:
     layers, size = actor_layers(model.policy), policy.spaces.feature_size
-    for layer, (weight, bias) in zip(layers, _weights(policy), strict=True):
+    weights = _weights(policy)
+    if policy.spaces.binary_actions:  # SB3 has one logit for each bit, and the policy two
+        weight, bias = weights[-1]
+        weights[-1] = weight[1::2] - weight[::2], bias[1::2] - bias[::2]
+    for layer, (weight, bias) in zip(layers, weights, strict=True):
         layer.weight.data.copy_(weight)
         layer.bias.data.copy_(bias)
     mean, scale = (torch.tensor(policy.arrays[name][:size]) for name in ("mean", "scale"))
     fold_standardisation(layers[0], mean, scale)
     copy_to_target_networks(model.policy)
+
+
+def _start_slowly(optimizer: torch.optim.Optimizer) -> None:
+    """Make Adam's first steps tiny, until the critics have seen enough new rows to guide them.
+
+    A stock model's file has no other place for a warm-up: Adam is told of huge past gradients.
+    """
+    for parameter in optimizer.param_groups[0]["params"]:
+        optimizer.state[parameter] = {
+            "step": torch.tensor(1e6),  # so that no correction for bias applies
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.full_like(parameter, _SQUARED_GRADIENT),
+        }
 
 
 def _spaces_only(policy: MemoryPolicy, env: TaskEnv | None) -> gymnasium.Env[Any, Any]:
@@ -67,6 +85,19 @@ def _spaces_only(policy: MemoryPolicy, env: TaskEnv | None) -> gymnasium.Env[Any
         with env() as real:
             world.observation_space, world.action_space = real.observation_space, real.action_space
     return world
+
+
+def _new_model(spaces: Spaces, world: gymnasium.Env[Any, Any], actor: list[int], rows: int) -> Any:
+    def make(algorithm: Any, policy_kwargs: dict[str, Any], **options: Any) -> Any:
+        name = policy_name(spaces)
+        return algorithm(name, world, policy_kwargs=policy_kwargs, device="cpu", **options)
+
+    if spaces.action_choices:
+        net_arch = {"pi": actor, "vf": _CRITIC}
+        return make(PPO, {"net_arch": net_arch, "activation_fn": torch.nn.ReLU})
+    if spaces.discrete:
+        return make(DQN, {"net_arch": actor}, buffer_size=rows)
+    return make(SAC, {"net_arch": {"pi": actor, "qf": _CRITIC}}, buffer_size=rows)
 
 
 def stock_model(
@@ -80,18 +111,19 @@ def stock_model(
     has_same_actions = str(spaces.with_actions_of(Spaces.of(world))) == str(spaces)
     is_copied = _is_plain_mlp(policy) and keys == sorted(keys) and has_same_actions
     actor = [len(bias) for _, bias in _weights(policy)[:-1]] if is_copied else _DISTILLED_ACTOR
-    algorithm, net_arch = (DQN, actor) if spaces.discrete else (SAC, {"pi": actor, "qf": _CRITIC})
     with global_seed(0):
-        options: dict[str, Any] = {"policy_kwargs": {"net_arch": net_arch}, "device": "cpu"}
-        model = algorithm(policy_name(spaces), world, buffer_size=len(pool), **options)
+        model = _new_model(spaces, world, actor, len(pool))
         shown = Demonstrations.of([(policy, kept)])
         if is_copied:
             _copy_actor(model, policy)
         else:
             distil(model, shown, _DISTILLING_UPDATES, rng)
-        if not spaces.discrete:  # a DQN's values are its policy, so fitting them would change it
+        if not isinstance(model, DQN):  # whose values are its policy, which fitting would change
             prepare_for_training(model, pool, shown, _CRITIC_UPDATES, rng)
-    model.buffer_size, model.learning_starts = _BUFFER_SIZE, _LEARNING_STARTS
+    if not isinstance(model, PPO):
+        model.buffer_size, model.learning_starts = _BUFFER_SIZE, _LEARNING_STARTS
+    if isinstance(model, SAC):
+        _start_slowly(model.actor.optimizer)
     content = io.BytesIO()
     model.save(content)
     return content.getvalue()

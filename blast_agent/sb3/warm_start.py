@@ -57,6 +57,10 @@ class Demonstrations:
         indices = rng.integers(len(self.actions), size=BATCH_SIZE)
         inputs = as_inputs(model, rows_of(self.observations, indices), self.spaces)
         actions, network = self.actions[indices], model.policy
+        if self.spaces.action_choices:
+            labels = torch.as_tensor(actions, dtype=torch.float32, device=model.device)
+            log_chances: Tensor = network.get_distribution(inputs).log_prob(labels)
+            return -log_chances.mean()
         if self.spaces.discrete:
             labels = torch.as_tensor(actions, device=model.device)
             return cross_entropy(_action_logits(network, inputs), labels)

@@ -26,7 +26,8 @@ class Critic:
 
     With continuous actions `network` takes the inputs joined to an encoded action, and gives
     (N, outputs). With discrete ones it takes the inputs alone, and gives (N, actions) or
-    (N, outputs, actions). Several outputs are quantiles, whose mean is the value.
+    (N, outputs, actions). Several outputs are quantiles, whose mean is the value. The value of an
+    action of several entries is the sum of theirs.
     """
 
     network: nn.Module
@@ -74,7 +75,7 @@ class Agent:
 
         :param observations: A batch of N observations.
         :param deterministic: Whether to take the policy's best action, rather than sample one.
-        :return: An (N, *action_shape) array, which is (N,) for discrete actions.
+        :return: An (N, *action_shape) array, which is (N,) for `Discrete` actions.
         """
         # Results go straight into one array: small pieces kept between passes fragment the heap.
         actions = np.empty(
@@ -103,7 +104,7 @@ class Agent:
         """The critic's values of K actions in each of N states.
 
         :param observations: A batch of N observations.
-        :param actions: An (N, K, *action_shape) array, which is (N, K) for discrete actions.
+        :param actions: An (N, K, *action_shape) array, which is (N, K) for `Discrete` actions.
         :return: An (N, K) array.
         """
         import torch
@@ -127,7 +128,9 @@ class Agent:
         count, choices = actions.shape[:2]
         if self.spaces.discrete:
             values = network(inputs).view(count, -1, self.spaces.action_count).mean(1)
-            return values.gather(1, torch.tensor(actions, device=device))
+            entries = torch.tensor(actions, device=device).view(count, choices, -1)
+            columns = self.spaces.choice_columns(values)
+            return sum(own.gather(1, entries[..., i]) for i, own in enumerate(columns))
         encoded = torch.as_tensor(self.spaces.encode_actions(actions), device=device)
         values = network(torch.cat([inputs.repeat_interleave(choices, 0), encoded], 1))
         return values.mean(1).view(count, choices)

@@ -26,9 +26,9 @@ _DISTANCES_PER_PASS = 2**22  # bounds the memory in use
 def candidate_actions(
     rows: Transitions, agent: Agent, samples: int, rng: np.random.Generator
 ) -> Array:
-    """(N, K, ...): every discrete action, or the local policy's action and a uniform sample."""
+    """(N, K, ...): every `Discrete` action, or the local policy's action and a uniform sample."""
     spaces = agent.spaces
-    if spaces.discrete:
+    if spaces.discrete and not spaces.action_choices:
         return np.broadcast_to(np.arange(spaces.action_count), (len(rows), spaces.action_count))
     # One sample for all rows, so that their scores differ by state and not by luck.
     sample = spaces.random_actions(samples, rng)

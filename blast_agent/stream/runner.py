@@ -172,7 +172,7 @@ def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "")
     stream = stream.model_copy(update={"learner": stream.learner.completed(spaces, settings)})
     run = _Run(stream, settings, memory, label)
     require_device(settings.device)
-    settings.training.require_actions(spaces.discrete)
+    settings.training.require_actions(spaces.discrete, bool(spaces.action_choices))
     if not (resume and scheduler.folder.exists()):
         check_budget(settings, spaces, [task.name for task in stream.visits()])
     if stream.boundaries == "detect":
