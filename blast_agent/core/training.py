@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from blast_agent.offline.batches import TrainingTask
 
 GOOD_ENOUGH_LOSS = 0.03
-_QUICK_CHECK_EPISODES = 30  # enough to see a fast gait that fails in one episode of eight
+_LARGE_BODY_EPISODES = 30  # enough to see a fast gait that fails in one episode of eight
 _LEAST_KNOWN_TASKS = 3  # with fewer, starting from the last policy would save little
 _REPAIRS = 2  # further trainings of a continued policy, on the tasks where it falls short
 _LOSS_FOR_SCRATCH = 0.1  # above it, a continued policy gives way to one from scratch
@@ -202,7 +202,7 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
         _require_windows(job)
     try_out(job.environments)
     played: dict[MemoryPolicy, dict[str, Returns]] = {}
-    steps = 0
+    steps, episodes = 0, CHOOSING_EPISODES
 
     def best() -> MemoryPolicy:
         return min(played, key=lambda policy: job.loss(played[policy]))
@@ -218,7 +218,8 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
             training = ActorTraining(tasks, job.spaces, job.recipe, previous)
             if job.measurable and job.recipe.anchor and training.quick_share < 1:
                 *_, quick = training.candidates(report_progress, training.quick_share)
-                returns = _choosing_returns(job, quick, _QUICK_CHECK_EPISODES)
+                episodes = _LARGE_BODY_EPISODES
+                returns = _choosing_returns(job, quick, episodes)
                 steps = steps_in(returns)
                 if job.loss(returns) <= GOOD_ENOUGH_LOSS:
                     return Candidate(quick, kept, steps, imitated(returns, job.records))
@@ -226,11 +227,11 @@ def train(job: TrainingJob, weights: Weights | None) -> Candidate:
         if not job.measurable or (len(policies) == 1 and not job.recipe.restarts):
             return Candidate(policies[-1], kept, steps)
         for policy in reversed(policies):  # so that the later of two equal policies wins
-            played[policy] = _choosing_returns(job, policy)
+            played[policy] = _choosing_returns(job, policy, episodes)
         for _ in range(job.recipe.restarts):
             if isinstance(training, ActorTraining) and job.loss(played[best()]) > GOOD_ENOUGH_LOSS:
                 policy = training.restart(report_progress)
-                played[policy] = _choosing_returns(job, policy)
+                played[policy] = _choosing_returns(job, policy, episodes)
     steps += sum(map(steps_in, played.values()))
     return Candidate(best(), kept, steps, imitated(played[best()], job.records))
 
