@@ -159,6 +159,7 @@ def docstring_blocks(owner):
 
 
 def api_page():
+    blast_agent.EnvDescription.model_rebuild()  # it has no signature until it is first used
     blocks = ["# Python API", API_OPENING]
     for owner, members in API.items():
         blocks.append(f"## {owner.__name__}")
