@@ -19,7 +19,7 @@ $(READY): pyproject.toml constraints.txt .python-version
 	touch $@
 
 demo: $(READY)
-	@echo "Hopper on Earth, then on the Moon: three to five minutes on two cores."
+	@echo "Hopper on Earth, then on the Moon: four to seven minutes on two cores."
 	@$(BIN)/blast-agent run envs/hopper-demo.toml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(READY)

@@ -3,7 +3,6 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from blast_agent.errors import BlastError
 from blast_agent.schema import Lowercase, Schema
 
 Context = Annotated[Literal["none", "history", "belief", "task"], Lowercase]
@@ -60,12 +59,6 @@ class Recipe(Schema):
             return self
         is_small = tasks <= _TASKS_OF_SMALL_ACTOR and 1 <= motors <= _SMALL_BODY
         return self.model_copy(update={"actor_hidden": _SMALL_ACTOR if is_small else _LARGE_ACTOR})
-
-    def require_actions(self, discrete: bool, several_entries: bool) -> None:
-        if discrete and self.algo in ("iql", "td3+bc"):
-            raise BlastError(f"algo {self.algo} needs continuous actions")
-        if several_entries and self.algo == "dt":
-            raise BlastError("algo dt takes no MultiDiscrete or MultiBinary actions")
 
     @property
     def told_task(self) -> Recipe:

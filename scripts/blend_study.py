@@ -32,6 +32,7 @@ from blast_agent.runtime import blending
 from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.learner_config import Learner
 from blast_agent.sb3.learners import DeterministicModel, learner_for
+from blast_agent.seeds import derive
 from blast_agent.settings import Settings
 from blast_agent.stream.definition import Stream, read_stream
 from blast_agent.stream.runner import run_stream
@@ -142,19 +143,28 @@ def scratch(run):
     return results
 
 
+def _searched(policy, make_env, task, seed):
+    """GP-UCB and random search within half the steps of 16 random episodes, and those 16."""
+    guided = BlendSearch.around(policy, task, (), seed).advanced(policy, make_env)
+    random = [replace(guided, at_random=True)]
+    while len(random) < 16:
+        random.append(random[-1].advanced(policy, make_env))
+    half = random[-1].steps / 2
+    while (further := guided.advanced(policy, make_env)).steps <= half:
+        guided = further
+    return guided, [one for one in random if one.steps <= half][-1], random[-1]
+
+
 def search(run):
-    """Random search gets 16 episodes, and GP-UCB half of their steps. Both pick by the process."""
+    """What the best blends of `_searched` earn, over four searches. All pick by the process."""
     policy, results = run.memory.policy(), {}
     for value in run.body.unseen:
-        make_env, task = run.world(value).make, run.neighbours(value)[0].name
-        guided = BlendSearch.around(policy, task, (), run.seed).advanced(policy, make_env)
-        random = replace(guided, at_random=True)
-        while random.episodes < 16:
-            random = random.advanced(policy, make_env)
-        while (further := guided.advanced(policy, make_env)).steps <= random.steps / 2:
-            guided = further
-        leaders = [policy.for_blend(one.shares(one.trials.leader)) for one in (guided, random)]
-        results[value] = [run.earned(leader, value, 5) for leader in leaders]
+        make_env, task, earned = run.world(value).make, run.neighbours(value)[0].name, []
+        for repeat in range(4):
+            searches = _searched(policy, make_env, task, derive(run.seed, value, repeat))
+            leaders = [policy.for_blend(one.shares(one.trials.leader)) for one in searches]
+            earned.append([run.earned(leader, value, 3) for leader in leaders])
+        results[value] = np.mean(earned, axis=0).round().tolist()
     return results
 
 

@@ -160,7 +160,7 @@ class BlastCallback(BaseCallback):
             stored(AgentSnapshot.of(model))  # refuses now what the archive could not hold
         spaces = training_spaces(self.training_env)
         watch(model.get_vec_normalize_env())
-        settings.training.require_actions(spaces.discrete, bool(spaces.action_choices))
+        spaces.require_algo(settings.training.algo)
         if self._options.stream is None:  # a stream is checked as a whole
             check_room(scheduler.folder, [self._planner.task_for(None).task.name], spaces, settings)
         self._planner.start(spaces, self.training_env.num_envs)

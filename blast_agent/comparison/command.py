@@ -54,9 +54,7 @@ def _spaces_and_environments(
             supplies.add_environment(name, EnvSnapshot.of(description.make))
         environments = supplies.environments([Task(name=n) for n in descriptions], spaces, settings)
     for cell in cells:
-        cell.selection.settings.training.require_actions(
-            spaces.discrete, bool(spaces.action_choices)
-        )
+        spaces.require_algo(cell.selection.settings.training.algo)
     return spaces, environments
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blast_agent.core.blend_tuning import BlendTuning, next_round, with_winning_blends
 from blast_agent.core.evaluation import Environments, play_tasks
-from blast_agent.core.promotion import compare, report
+from blast_agent.core.promotion import assess, compare, report
 from blast_agent.core.training import Candidate, TrainingJob, train
 from blast_agent.core.workers import IN_PLACE
 from blast_agent.data.transitions import flat_columns
@@ -85,7 +85,8 @@ class Blending:
         steps += candidate.steps + tuning.steps
         if taught.records != job.records:
             rival = train(taught, None)
-            verdict = compare(taught, rival, candidate.policy, IN_PLACE)
+            estimates = assess(taught, rival.policy, rival.kept).scores
+            verdict = compare(taught, rival, estimates, candidate.policy, IN_PLACE)
             steps += rival.steps + verdict.steps
             if verdict.won:
                 job, candidate = taught, rival

@@ -133,7 +133,7 @@ def gather(
     else:
         model_or_file = agent if isinstance(agent, AgentFile) else sources.agent
         spaces = _with_agent(known, dataset, model_or_file)
-    settings.training.require_actions(spaces.discrete, bool(spaces.action_choices))
+    spaces.require_algo(settings.training.algo)
     time_limit = check_env_spaces(env, spaces, task.name) if env else None
     return Experience(
         task,

@@ -48,7 +48,7 @@ def retrain(
     New `weights` first select the rows again. Without an incumbent, the new policy wins.
     """
     candidate = workers.run(partial(training.train_for_use, job, weights))
-    verdict = promotion.compare(job, candidate, incumbent, workers)
-    returns = promotion.report(job, candidate.policy, workers)  # on episodes that chose nothing
     assessment = promotion.assess(job, candidate.policy, candidate.kept)
+    verdict = promotion.compare(job, candidate, assessment.scores, incumbent, workers)
+    returns = promotion.report(job, candidate.policy, workers)  # on episodes that chose nothing
     return Evaluated(candidate, verdict, returns, assessment)

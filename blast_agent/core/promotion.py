@@ -73,9 +73,13 @@ def assess(job: TrainingJob, policy: MemoryPolicy, *also_kept: Mapping[str, Arra
 
 
 def compare(
-    job: TrainingJob, candidate: Candidate, incumbent: MemoryPolicy | None, workers: Workers
+    job: TrainingJob,
+    candidate: Candidate,
+    estimates: Mapping[str, float],
+    incumbent: MemoryPolicy | None,
+    workers: Workers,
 ) -> Verdict:
-    """Both policies play the same new episodes. A task that cannot be played has an estimate."""
+    """Both policies play the same new episodes. `estimates` are the candidate's, for the rest."""
     if incumbent is None:
         return Verdict(True, "it covers every task")
     policy = candidate.policy
@@ -83,9 +87,10 @@ def compare(
     new_returns = play_tasks(policy, job.environments, episodes, seed, workers)
     old_returns = play_tasks(incumbent, job.environments, episodes, seed, workers)
     steps = steps_in(new_returns) + steps_in(old_returns)
-    estimates = assess(job, policy, candidate.kept).scores
-    new = relative(new_returns, job.records) | estimates
-    old = relative(old_returns, job.records) | assess(job, incumbent, candidate.kept).scores
+    new, old = relative(new_returns, job.records), relative(old_returns, job.records)
+    if estimates:
+        new |= estimates
+        old |= assess(job, incumbent, candidate.kept).scores
 
     rival = f"policy {incumbent.id}"
     if not new:

@@ -125,6 +125,13 @@ class Spaces(Schema):
 
         return cls(parts=parts, frame_stack=frame_stack).acting_in(owner.action_space)
 
+    def require_algo(self, algo: str) -> None:
+        """Refuse an offline learner that cannot take these actions."""
+        if self.discrete and algo in ("iql", "td3+bc"):
+            raise BlastError(f"algo {algo} needs continuous actions")
+        if self.action_choices and algo == "dt":
+            raise BlastError("algo dt takes no MultiDiscrete or MultiBinary actions")
+
     def acting_in(self, actions: gymnasium.Space[Any]) -> Self:
         """These observations, and the actions of a Gymnasium space."""
         from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete

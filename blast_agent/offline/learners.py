@@ -16,7 +16,7 @@ def create_learner(input_size: int, spaces: Spaces, recipe: Recipe, device: torc
     """An untrained learner. IQL and TD3+BC are d3rlpy's own; the other algorithms use CQL's."""
     if recipe.algo not in ("iql", "td3+bc"):
         return create_cql(input_size, spaces, recipe, device)
-    recipe.require_actions(spaces.discrete, bool(spaces.action_choices))
+    spaces.require_algo(recipe.algo)
     dtype = hidden_dtype(recipe.precision, device)
     critic_encoders = MixedPrecisionEncoders(recipe.critic_hidden, dtype)
     shared = {

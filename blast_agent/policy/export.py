@@ -88,9 +88,7 @@ def write_all(
     if sb3_model:
         (out / FILES["sb3"]).write_bytes(sb3_model)
         assert policy is not None
-        algorithm = "DQN" if policy.spaces.discrete else "SAC"
-        if policy.spaces.action_choices:
-            algorithm = "PPO"
+        algorithm = sb3_algorithm(policy.spaces)
         manifest |= {"policy_id": policy.id, "task": policy.task, "sb3_algorithm": algorithm}
     if policy and {"onnx", "torch"} & {*formats}:
         _write_policy(policy, formats, out)
@@ -99,6 +97,13 @@ def write_all(
         _write_buffer(buffer, out)
     (out / MANIFEST).write_text(json.dumps(manifest, indent=2))
     return manifest
+
+
+def sb3_algorithm(spaces: Spaces) -> str:
+    """The class of stock SB3 that loads an export with these actions."""
+    if spaces.action_choices:
+        return "PPO"
+    return "DQN" if spaces.discrete else "SAC"
 
 
 def _write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> None:

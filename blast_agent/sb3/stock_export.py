@@ -4,12 +4,14 @@ import io
 from typing import Any
 
 import gymnasium
+import stable_baselines3
 import torch
 from stable_baselines3 import DQN, PPO, SAC
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
 from blast_agent.envs.guard import TaskEnv
+from blast_agent.policy.export import sb3_algorithm
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.sb3.agents import gym_spaces
 from blast_agent.sb3.initialising import prepare_for_training
@@ -88,16 +90,15 @@ def _spaces_only(policy: MemoryPolicy, env: TaskEnv | None) -> gymnasium.Env[Any
 
 
 def _new_model(spaces: Spaces, world: gymnasium.Env[Any, Any], actor: list[int], rows: int) -> Any:
-    def make(algorithm: Any, policy_kwargs: dict[str, Any], **options: Any) -> Any:
-        name = policy_name(spaces)
-        return algorithm(name, world, policy_kwargs=policy_kwargs, device="cpu", **options)
-
-    if spaces.action_choices:
-        net_arch = {"pi": actor, "vf": _CRITIC}
-        return make(PPO, {"net_arch": net_arch, "activation_fn": torch.nn.ReLU})
-    if spaces.discrete:
-        return make(DQN, {"net_arch": actor}, buffer_size=rows)
-    return make(SAC, {"net_arch": {"pi": actor, "qf": _CRITIC}}, buffer_size=rows)
+    options: dict[str, dict[str, Any]] = {
+        "PPO": {"net_arch": {"pi": actor, "vf": _CRITIC}, "activation_fn": torch.nn.ReLU},
+        "DQN": {"net_arch": actor},
+        "SAC": {"net_arch": {"pi": actor, "qf": _CRITIC}},
+    }
+    name = sb3_algorithm(spaces)
+    others = {"device": "cpu"} if name == "PPO" else {"device": "cpu", "buffer_size": rows}
+    algorithm = getattr(stable_baselines3, name)
+    return algorithm(policy_name(spaces), world, policy_kwargs=options[name], **others)
 
 
 def stock_model(

@@ -172,7 +172,7 @@ def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "")
     stream = stream.model_copy(update={"learner": stream.learner.completed(spaces, settings)})
     run = _Run(stream, settings, memory, label)
     require_device(settings.device)
-    settings.training.require_actions(spaces.discrete, bool(spaces.action_choices))
+    spaces.require_algo(settings.training.algo)
     if not (resume and scheduler.folder.exists()):
         check_budget(settings, spaces, [task.name for task in stream.visits()])
     if stream.boundaries == "detect":
