@@ -110,3 +110,8 @@ def _describe_first_fault(error: ValidationError) -> str:
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that are not None."""
     return {key: value for key, value in options.items() if value is not None}
+
+
+def is_unset(value: Any) -> bool:
+    """For fields that a dump leaves out while they are empty."""
+    return not value

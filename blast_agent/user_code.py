@@ -1,5 +1,6 @@
-"""Functions that users name as `file.py:function`. Only their own arguments ever get here."""
+"""Code that users name. Only their own arguments and stream files ever get here."""
 
+import pkgutil
 import runpy
 from collections.abc import Callable
 from typing import Any
@@ -17,3 +18,12 @@ def load_function(reference: str) -> Callable[..., Any]:
     if not callable(function):
         raise BlastError(f"{path} defines no function {name!r}")
     return function
+
+
+def load_named(reference: str) -> Callable[..., Any]:
+    """A class or function, from `package.module.Name` or `file.py:Name`."""
+    if reference.rpartition(":")[0].endswith(".py"):
+        return load_function(reference)
+    with explained(f"cannot import {reference}"):
+        found: Callable[..., Any] = pkgutil.resolve_name(reference)
+    return found

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import ARS, QRDQN, RecurrentPPO
+from sb3_contrib import ARS, QRDQN
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -134,12 +134,6 @@ def test_a_class_of_the_users_own_needs_trust(tmp_path):
     with pytest.raises(BlastError, match="trust_pickle=True"):
         AgentFile.at(tmp_path / "agent")(SPACES, "cpu")
     assert_acts_as(model, AgentFile.at(tmp_path / "agent", trust=True)(SPACES, "cpu"))
-
-
-def test_a_recurrent_file_is_refused_as_such(tmp_path):
-    RecurrentPPO("MlpLstmPolicy", make_slider()).save(tmp_path / "agent")
-    with pytest.raises(BlastError, match="recurrent"):
-        AgentFile.at(tmp_path / "agent")(SPACES, "cpu")
 
 
 def test_a_compiled_policy(tmp_path):

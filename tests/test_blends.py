@@ -274,9 +274,10 @@ def test_rivals_that_learn_get_the_steps_of_blends_and_gain_from_them(tmp_path):
         'env = "Pendulum-v1"\nsteps = 1100\ntasks = [{gravity = 2, reference = -100}, '
         "{gravity = 3, reference = -100}]\n[memory]\nepisodes = 2\neval_every = 1000\n"
     )
-    methods, options = ["actors", "trained-on", "joint"], {"seeds": [0], "trials": 1}
+    methods, options = ["packnet", "actors", "trained-on", "joint"], {"seeds": [0], "trials": 1}
     lines = compare(tmp_path / "s.toml", tmp_path / "c", methods, **options)["seeds"]
-    actors, *rivals = (line["measures"] for line in lines)
+    packnet, actors, *rivals = (line["measures"] for line in lines)
+    assert actors["bytes"] / 4 < packnet["bytes"] < actors["bytes"] * 0.6
     for rival in rivals:
         assert rival["simulator_steps"] == pytest.approx(2 * (1 + 40 + 4) * 200, rel=0.01)
         assert rival["relative_return"] > actors["relative_return"] + 0.3

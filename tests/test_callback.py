@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import QRDQN, TQC, TRPO, CrossQ, RecurrentPPO
+from sb3_contrib import QRDQN, TQC, TRPO, CrossQ
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import (
     CallbackList,
@@ -221,7 +221,6 @@ def test_without_eval_env_it_trains_and_says_so_once(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (lambda: RecurrentPPO("MlpLstmPolicy", make_slider()), {}, "recurrent"),
         (lambda: small(SAC, gym.wrappers.NormalizeObservation(make_slider())), {}, "own units"),
         (lambda: small(SAC, witnessed()), {"eval_env": "Pendulum-v1"}, "mismatched spaces"),
     ],

@@ -1,5 +1,7 @@
 """Meta-World's and HomeGrid's tests run in their own environments: `make metaworld homegrid`."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 from support import ROOT, cli_json, skip_without_its_extra
@@ -11,7 +13,17 @@ from blast_agent.stream.definition import Stream, read_stream
 
 
 @pytest.mark.parametrize(
-    "name", ["walker2d", "halfcheetah", "lunar-lander", "cw3", "cw10", "homegrid"]
+    "name",
+    [
+        "walker2d",
+        "halfcheetah",
+        "lunar-lander",
+        "csp-forgetting",
+        "csp-transfer",
+        "cw3",
+        "cw10",
+        "homegrid",
+    ],
 )
 def test_a_streams_tasks_share_their_spaces_differ_and_repeat_by_seed(name):
     visits = Stream.parse(read_stream(ROOT / f"envs/{name}.toml")).visits()
@@ -28,7 +40,7 @@ def test_a_streams_tasks_share_their_spaces_differ_and_repeat_by_seed(name):
             traces.append(np.array(seen).tobytes())
     assert len(spaces) == 1
     assert traces[1] == traces[2]
-    assert len(set(traces)) == len(visits) + 1
+    assert len(set(traces)) == len({visit.name for visit in visits}) + 1
 
 
 def test_success_is_meta_worlds_own():
@@ -54,3 +66,19 @@ def test_homegrid_runs_from_the_command_line(tmp_path):
     status = cli_json("run", ROOT / "envs/homegrid.toml", "--out", tmp_path, *flags)
     assert [task["rows_kept"] for task in status["tasks"]] == [20, 20, 20]
     assert all(0 <= r["success"] <= 1 for r in status["live_learner"]["returns"].values())
+
+
+def test_the_cheetah_changes_as_its_arguments_say():
+    def settled(action=0.0, **kwargs):
+        env = deepcopy(EnvDescription(id="blast/Cheetah-v0", kwargs=kwargs).make())
+        env.reset(seed=0)
+        return env.unwrapped.model, [env.step(np.full(6, action))[0] for _ in range(40)][-1]
+
+    usual, seen = settled()
+    big, higher = settled(feet=1.5, torso=4)
+    masses = [big.body(name).mass / usual.body(name).mass for name in ("torso", "bfoot", "fshin")]
+    assert np.ravel(masses) == pytest.approx([4, 1.5, 1])
+    assert settled(feet=2)[1][0] > seen[0] + 0.02  # thicker feet stand higher
+    assert np.isfinite(higher).all()
+    assert (settled(defective=True)[1] == np.where(np.arange(17) % 2, 0, seen)).all()
+    assert (settled(0.3, inverted=True)[1] == settled(-0.3)[1]).all()

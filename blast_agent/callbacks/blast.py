@@ -24,7 +24,6 @@ from blast_agent.policy.own_units import watch
 from blast_agent.precision import require_device
 from blast_agent.runtime.registry import scheduler_of
 from blast_agent.sb3.agents import AgentSnapshot
-from blast_agent.sb3.known_classes import refuse_unsupported
 from blast_agent.sb3.steps import training_spaces
 from blast_agent.sb3.stored_agents import stored
 from blast_agent.schema import PositiveCount, Schema
@@ -150,7 +149,6 @@ class BlastCallback(BaseCallback):
     def _on_training_start(self) -> None:
         scheduler, model, settings = self._scheduler, self.model, self._options.settings
         scheduler.finish_cut_off_recordings()
-        refuse_unsupported(model.policy_class)
         if not isinstance(model, OffPolicyAlgorithm | OnPolicyAlgorithm):
             raise BlastError(
                 f"{type(model).__name__} shows callbacks no transitions: "

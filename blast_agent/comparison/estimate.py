@@ -56,8 +56,9 @@ def _cell_seconds(cell: Cell) -> float:
     blend_episodes = episodes_for_blends(cell.selection.settings)
     if method.rival in LEARNING_RIVALS:
         source, steps = cell.selection.source, _EPISODE_STEPS * blend_episodes * tasks
-        if method.rival == "joint" and isinstance(source, Learning):
-            steps += sum(visit.steps or 0 for visit in source.stream.tasks)
+        if method.rival != "trained-on" and isinstance(source, Learning):
+            stream_steps = sum(visit.steps or 0 for visit in source.stream.tasks)
+            steps = stream_steps + (steps if method.rival == "joint" else 0)
         return _CROSSQ_UPDATE_SECONDS * steps
     if method.rival:
         searched = blend_episodes if method.rival == "blended-actors" else 0

@@ -29,7 +29,7 @@ class Method:
     """One way of meeting a stream, as changes to the default learner and settings.
 
     `plays` says what is measured: the memory policy, the live learner, each task's own actor,
-    or one of the rivals of blends.
+    or one of the other rivals.
     """
 
     label: str = ""
@@ -82,7 +82,7 @@ class Method:
         return settings, functions
 
 
-LEARNING_RIVALS = ("trained-on", "joint")
+LEARNING_RIVALS = ("trained-on", "joint", "packnet")
 _UNTUNED = {"trials": 0}
 METHODS = {
     "blast": Method(),

@@ -1,4 +1,4 @@
-"""Other ways to beat the local policies, given the simulator steps that blends may take."""
+"""Other ways to keep or beat the local policies, most with the simulator steps of blends."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -15,9 +15,11 @@ from blast_agent.core.evaluation import Environments, Policy, play_tasks, return
 from blast_agent.core.retention import relative
 from blast_agent.core.training import TrainingJob, train
 from blast_agent.data.transitions import Array, Observations, Transitions
+from blast_agent.errors import BlastError
 from blast_agent.policy.belief import belief_bytes
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.sb3.agents import AgentSnapshot
+from blast_agent.sb3.algorithms import TUNED
 from blast_agent.sb3.learner_config import Learner
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.agent import Agent
@@ -26,6 +28,7 @@ from blast_agent.store.records import Returns, TaskRecord
 
 _CHECKS = 5  # of a learner along its way, of which the best is kept
 _CHECK_EPISODES = 2
+_SHARE_AFTER_PRUNING = 0.25  # of a task's steps, in PackNet
 _MOST_BLEND_EPISODES = 150  # the process would grow slow beyond them
 
 
@@ -86,14 +89,16 @@ class Rivals:
             "blended-actors": self._blended_actors,
             "trained-on": self._trained_on,
             "joint": self._joint,
+            "packnet": self._packnet,
         }
+        if not all(task.needs_only_observations for task in self.job.tasks):
+            raise BlastError(f"method {rival} takes no maskable or recurrent learner")
         start = time.monotonic()
         with global_seed(self.job.seed):
             return plays[rival]().updated(seconds=time.monotonic() - start)
 
     def _budget(self, task: TaskRecord) -> int:
-        episodes, played = episodes_for_blends(self.settings), task.local_returns
-        return episodes * played.steps // played.episodes if played else 0
+        return episodes_for_blends(self.settings) * _episode_steps(task)
 
     @property
     def _playable(self) -> list[TaskRecord]:
@@ -156,13 +161,19 @@ class Rivals:
     def _score(self, returns: Mapping[str, Returns]) -> float:
         return sum(relative(returns, self.job.records).values())
 
+    def _plain_learner(self) -> Learner:
+        assert self.learner is not None
+        config = self.learner.completed(self.job.spaces, self.settings)
+        if config.algorithm not in TUNED or config.normalize:
+            raise BlastError(f"rivals that learn need one of {', '.join(TUNED)}, not normalized")
+        return config.updated(ewc=0, start="reset")
+
     def _trained_on(self) -> Played:
         """Each local policy goes on learning, with its critics and its whole buffer."""
         from blast_agent.sb3.inheritance import resume_from
         from blast_agent.sb3.learners import learner_for
 
-        assert self.learner is not None
-        config, policies, steps = self.learner.updated(ewc=0, start="reset"), {}, 0
+        config, policies, steps = self._plain_learner(), {}, 0
         for task in self._playable:
             env, rows = self.job.environments[task.name], self.buffers[task.name]
             budget, seed = self._budget(task), derive(self.job.seed, task.name)
@@ -176,13 +187,9 @@ class Rivals:
         """One learner in all the environments at once, for the stream's steps and the blends'."""
         from blast_agent.sb3.learners import learner_for
 
-        assert self.learner is not None
-        environments = self.job.environments
-        stream = self.learner.completed(self.job.spaces, self.settings)
+        environments, stream = self.job.environments, self._plain_learner()
         updates_per_step = stream.gradient_steps / (stream.train_freq or 1) / stream.n_envs
         config = stream.updated(
-            ewc=0,
-            start="reset",
             n_envs=len(environments),
             train_freq=2,
             gradient_steps=max(round(2 * len(environments) * updates_per_step), 1),
@@ -194,3 +201,32 @@ class Rivals:
         policies = dict.fromkeys(environments, best(self.job.spaces, "cpu"))
         size = self.local.bytes // len(self.local.agents)
         return self._played(policies, spent - self.online_steps, size)
+
+    def _packnet(self) -> Played:
+        """It learns each task once, for all of that task's steps, and is told its task."""
+        from blast_agent.sb3.learners import learned_state, learner_for, set_learned_state
+        from blast_agent.sb3.packnet import PackNet
+
+        config, packnet = self._plain_learner(), PackNet(len(self._playable))
+        policies, carried, checking_steps = {}, None, 0
+        for task in self._playable:
+            env, seed = self.job.environments[task.name], derive(self.job.seed, task.name)
+            model = learner_for(env, config, self.settings, task.rows_seen, seed)
+            if carried:
+                set_learned_state(model, carried)
+            packnet.attach(model)
+            model.learn(round((1 - _SHARE_AFTER_PRUNING) * task.rows_seen))
+            packnet.prune(model)
+            steps = task.rows_seen + (_CHECKS + 1) * _CHECK_EPISODES * _episode_steps(task)
+            best, spent = self._best_while_learning(model, {task.name: env}, steps)
+            best.load_into(model)
+            packnet.freeze(model)
+            policies[task.name], carried = best(self.job.spaces, "cpu"), learned_state(model)
+            checking_steps += spent - task.rows_seen
+        return self._played(policies, checking_steps, packnet.bytes(model))
+
+
+def _episode_steps(task: TaskRecord) -> int:
+    """The mean length of its local policy's episodes."""
+    played = task.local_returns
+    return played.steps // played.episodes if played else 0

@@ -79,13 +79,13 @@ def _learner_from(
     blend: MemoryPolicy, log: StepLog, settings: Settings, steps: int, seed: int
 ) -> Any:
     """The search's own steps are of this world, so they are the rows to rehearse."""
-    from blast_agent.sb3.inheritance import inherit
+    from blast_agent.sb3.initialising import start_from
     from blast_agent.sb3.learner_config import Learner
     from blast_agent.sb3.learners import learner_for
 
     rows = to_transitions(log.columns(), blend.spaces)
     model = learner_for(log, Learner(start="memory"), settings, steps, seed)
-    inherit(model, blend, rows, seed)
+    start_from(model, blend, rows, seed)
     return model
 
 

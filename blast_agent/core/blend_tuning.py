@@ -40,6 +40,8 @@ def can_improve(job: TrainingJob) -> list[str]:
     """The tasks that a blend could improve. Only a learner that clones would follow its labels."""
     if sum(task.learned is not False for task in job.records) < 2 or not job.recipe.anchor:
         return []
+    if not all(task.needs_only_observations for task in job.tasks):
+        return []
     playable = [task for task in job.records if task.name in job.environments]
     return [task.name for task in playable if task.learned and not task.frozen]
 

@@ -49,6 +49,8 @@ def local_buffer(experience: Experience, agent: Agent | None) -> Transitions:
         return experience.earlier.pool[:0]
     if not rows:
         raise BlastError(f"task {name!r} has no usable rows")
+    if agent and agent.recurrent:  # it needs whole episodes, which the pool will not have
+        return replace(rows, local_actions=agent.act_on(rows))
     return rows
 
 
@@ -203,5 +205,6 @@ def describe_task(
         signature=check.signature or (earlier.signature if earlier else ()),
         split_from=earlier.split_from if earlier else experience.split_from,
         blend=labelled.blend,
+        recurrent=labelled.recurrent,
         blends_adopted=earlier.blends_adopted if earlier else 0,
     )

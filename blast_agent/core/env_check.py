@@ -8,6 +8,7 @@ import numpy as np
 from blast_agent.data.transitions import Array, Observations, Transitions, stacked
 from blast_agent.detection.worlds import can_compare, starts_elsewhere, worlds_differ
 from blast_agent.envs.guard import TaskEnv
+from blast_agent.envs.vectorised import has_masks, masks_of
 from blast_agent.sb3.rollouts import roll_out
 from blast_agent.seeds import derive, generator, global_seed
 from blast_agent.selection.agent import Agent
@@ -31,12 +32,15 @@ def disagreement(rows: Transitions, env: TaskEnv, seed: int) -> str | None:
     opening_actions = opening_actions[: max((rows.steps < _EPISODE_STEPS).sum(), _EPISODES)]
     rng, seed = generator(seed, "check"), derive(seed, "check") % 2**30
 
-    def act(observations: Observations, deterministic: bool) -> Array:
-        return rng.choice(opening_actions, 1)
+    def act(
+        observations: Observations, deterministic: bool, action_masks: Array | None = None
+    ) -> Array:
+        return spaces.allowed_instead_of(rng.choice(opening_actions, 1), action_masks)
 
     short = replace(env, episode_steps=_EPISODE_STEPS)
     with global_seed(seed):
-        played = roll_out(Agent(spaces, act), short, _EPISODES * _EPISODE_STEPS, seed)
+        agent = Agent(spaces, act, takes_masks=rows.masks is not None)
+        played = roll_out(agent, short, _EPISODES * _EPISODE_STEPS, seed)
     hint = "is a wrapper or a setting missing?"
     if worlds_differ(spaces, rows, played):
         return f"the same states and actions lead to other states or rewards there: {hint}"
@@ -57,7 +61,9 @@ def _outcomes(env: TaskEnv, seeds: Sequence[int]) -> Array:
         for seed in seeds:
             start, earned = features(built.reset(seed=seed)[0], 0), 0.0
             for action in spaces.random_actions(_EPISODE_STEPS, generator(seed, "signature")):
-                observation, reward, terminated, truncated, _ = built.step(action)
+                masks = masks_of([built]) if has_masks(built) else None
+                (allowed,) = spaces.allowed_instead_of(action[None], masks)
+                observation, reward, terminated, truncated, _ = built.step(allowed)
                 earned += float(reward)
                 if terminated or truncated:
                     break

@@ -15,6 +15,7 @@ from blast_agent.data.transitions import Array, Observations, length, rows_of, s
 from blast_agent.envs.description import EnvFactory
 from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.snapshot import time_limit
+from blast_agent.envs.vectorised import has_masks, masks_of
 from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import report_progress
@@ -29,6 +30,8 @@ Environments = Mapping[str, TaskEnv]  # by task name
 
 
 class Policy(Protocol):
+    """One whose `takes_masks` is true also gets `action_masks`, if the environment has them."""
+
     def predict(self, observation: Observations, state: Any, /) -> tuple[Array, Any]: ...
 
 
@@ -36,9 +39,12 @@ class Policy(Protocol):
 class RandomPolicy:
     spaces: Spaces
     rng: np.random.Generator
+    takes_masks = True
 
-    def predict(self, observation: Observations, state: Any) -> tuple[Array, None]:
-        return self.spaces.random_actions(length(observation), self.rng), None
+    def predict(
+        self, observation: Observations, state: Any, action_masks: Array | None = None
+    ) -> tuple[Array, None]:
+        return self.spaces.random_actions(length(observation), self.rng, action_masks), None
 
 
 @dataclass
@@ -56,9 +62,11 @@ def _play_side_by_side(policy: Policy, envs: list[Any], seed: int) -> list[Episo
     if isinstance(policy, MemoryPolicy):
         policy.reset()
     limit = time_limit(envs[0]) or ENDLESS_EPISODE_STEPS
+    is_masked = getattr(policy, "takes_masks", False) and has_masks(envs[0])
     for step in range(limit):
         report_progress("playing episodes", step, limit)
-        actions, state = policy.predict(stacked(observations), state)
+        masks = {"action_masks": masks_of([env for env, _ in playing])} if is_masked else {}
+        actions, state = policy.predict(stacked(observations), state, **masks)
         if not np.isfinite(actions).all():
             raise DivergedError("the policy has diverged: its actions are not finite")
         observations, unfinished = [], []
@@ -136,4 +144,5 @@ def try_out(environments: Environments) -> None:
     for make_env in environments.values():
         with global_seed(0), make_env() as env:
             env.reset(seed=0)
-            env.step(make_env.spaces.random_actions(1, generator(0))[0])
+            masks = masks_of([env]) if has_masks(env) else None
+            env.step(make_env.spaces.random_actions(1, generator(0), masks)[0])

@@ -21,6 +21,11 @@ class Revision:
     pool: Transitions
     kept: Array  # the pool's rows that are in the global buffer
 
+    @property
+    def needs_only_observations(self) -> bool:
+        """Whether its local policy acts without masks, and without a memory of the episode."""
+        return self.pool.masks is None and not self.record.recurrent
+
 
 @dataclass(frozen=True)
 class Experience:

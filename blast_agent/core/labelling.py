@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,13 +11,18 @@ from blast_agent.core.baselines import Baselines
 from blast_agent.core.experience import Experience, Revision, Sample
 from blast_agent.core.local_policy import StateLog
 from blast_agent.data.episodes import best_episodes
-from blast_agent.data.transitions import Array, Transitions
+from blast_agent.data.transitions import Array, Transitions, no_probes
 from blast_agent.errors import DivergedError
 from blast_agent.progress import report_progress
+from blast_agent.recipe import Recipe
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.agent import Agent
 from blast_agent.selection.probes import probe, spread_of
 from blast_agent.store.records import Blend, TaskRecord
+
+if TYPE_CHECKING:
+    from blast_agent.offline.batches import TrainingTask
+    from blast_agent.offline.training import ActorTraining
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,17 @@ class Labelled:
     choosing_return: float | None
     state_log: StateLog | None = None
     blend: Blend | None = None  # if the actions are a blend's
+    recurrent: bool = False  # if they depend on the episode so far
+
+
+def _trained(experience: Experience, task: TrainingTask, recipe: Recipe) -> ActorTraining:
+    from blast_agent.offline.training import ActorTraining
+
+    name, settings = experience.task.name, experience.settings
+    with global_seed(derive(settings.seed, "fit", name), settings.device):
+        training = ActorTraining({name: task}, experience.spaces, recipe)
+        list(training.candidates(report_progress))
+    return training
 
 
 def fit_agent(
@@ -40,23 +57,28 @@ def fit_agent(
 ) -> Agent:
     """CQL takes the place of an agent that is not at hand, or of the Q-function that one lacks."""
     from blast_agent.offline.batches import TrainingTask
-    from blast_agent.offline.training import ActorTraining
 
-    name, settings = experience.task.name, experience.settings
-    tasks = {name: TrainingTask(rows.in_memory(), spread, cloned)}
-    with global_seed(derive(settings.seed, "fit", name), settings.device):
-        training = ActorTraining(tasks, experience.spaces, settings.for_fitted_agent)
-        list(training.candidates(report_progress))
-    return training.agent()
+    task = TrainingTask(rows.in_memory(), spread, cloned)
+    return _trained(experience, task, experience.settings.for_fitted_agent).agent()
+
+
+def _labelled_like(experience: Experience, rows: Transitions, shown: Transitions) -> Transitions:
+    """A recurrent policy cannot act in single rows, so a clone of it in `shown` does."""
+    from blast_agent.offline.batches import TrainingTask
+
+    recipe = experience.settings.training.told_task
+    clone = _trained(experience, TrainingTask(shown.in_memory(), recurrent=True), recipe).policy()
+    actions = clone.for_task(experience.task.name).act_on(rows)
+    return replace(rows, local_actions=actions, probe_actions=no_probes(len(rows)))
 
 
 def with_labels(
     rows: Transitions, agent: Agent, spread: Sequence[float], probes: int
 ) -> Transitions:
-    actions = agent.act(rows.observations)
+    actions = rows.local_actions if agent.recurrent else agent.act_on(rows)
     if not np.isfinite(actions).all():
         raise DivergedError("the agent has diverged: its actions are not finite")
-    probe_actions = probe(agent, rows.observations, spread, probes)
+    probe_actions = probe(agent, rows.observations, spread, probes, rows.masks)
     return replace(rows, local_actions=actions, probe_actions=probe_actions)
 
 
@@ -85,11 +107,14 @@ def label(
         found = replace(before, random=found.random)
     found = replace(found, random=found.random or before.random)
     agent = agent or fit_agent(experience, rows, cloned=best_rows)
+    is_recurrent = agent.recurrent is not None
+    if is_recurrent and sampled.old:
+        sampled = replace(sampled, old=_labelled_like(experience, sampled.old, rows))
     pool = sampled.rows
-    spread = spread_of(pool, experience.spaces)
+    spread = () if is_recurrent else spread_of(pool, experience.spaces)
     probes = settings.probes_for(sampled.keep, experience.spaces.motors) if any(spread) else 0
     pool = with_labels(pool, agent, spread, probes)
-    return Labelled(pool, agent, spread, found, choosing_return, state_log)
+    return Labelled(pool, agent, spread, found, choosing_return, state_log, recurrent=is_recurrent)
 
 
 def _earlier_was_better(record: TaskRecord, choosing_return: float | None) -> bool:
@@ -105,12 +130,13 @@ def _label_as_before(experience: Experience, sampled: Sample, earlier: Revision)
     spread = earlier.record.probe_spread
     agent = fit_agent(experience, earlier.pool, spread)
     parts = [sampled.old] if sampled.old else []
-    if sampled.new:
+    if sampled.new and earlier.record.recurrent:
+        parts.append(_labelled_like(experience, sampled.new, earlier.pool))
+    elif sampled.new:
         probes = earlier.pool.probe_actions.shape[1]
         parts.append(with_labels(sampled.new, agent, spread, probes))
     env, settings = experience.env, experience.settings
     record = baselines.with_baselines(earlier.record, earlier.pool, env, settings)
     pool = Transitions.concatenate(parts)
-    return Labelled(
-        pool, agent, spread, Baselines.of(record), record.choosing_return, blend=record.blend
-    )
+    labelled = Labelled(pool, agent, spread, Baselines.of(record), record.choosing_return)
+    return replace(labelled, blend=record.blend, recurrent=record.recurrent)

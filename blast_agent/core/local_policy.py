@@ -85,11 +85,14 @@ class StateLog:
 
     def __init__(self, agent: Agent):
         self._agent = agent
+        self.takes_masks = agent.takes_masks
         self._batches: list[Observations] = []
         self._steps: list[int] = []
         self._counts: list[int] = []
 
-    def predict(self, observation: Observations, state: Any) -> tuple[Array, tuple[()]]:
+    def predict(
+        self, observation: Observations, state: Any, action_masks: Array | None = None
+    ) -> tuple[Array, tuple[Array, ...]]:
         step = 0 if state is None else self._steps[-1] + 1
         kept, episodes = observation, length(observation)
         if self._agent.spaces.has_images and len(self._steps) >= _IMAGES_KEPT_IN_FULL:
@@ -97,7 +100,8 @@ class StateLog:
         self._batches.append(kept)
         self._steps += [step] * length(kept)
         self._counts += [episodes // length(kept)] * length(kept)
-        return self._agent.act(observation), ()
+        actions, after = self._agent.predict(observation, state or None, action_masks=action_masks)
+        return actions, after or ()
 
     def states(self) -> tuple[Observations, Array, Array]:
         """The states, each one's step in its episode, and how many states each represents."""

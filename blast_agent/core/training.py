@@ -110,6 +110,9 @@ class TrainingJob:
             previous = Previous(catalog.load_policy(last), _sharing_one_effort(known))
         except DamagedError:  # the rows are all that a new policy needs
             return self
+        is_recurrent = any(task.recurrent for task in self.records)
+        if previous.policy.for_task(names[0]).sees_history != is_recurrent:
+            return self
         job = replace(self, previous=previous)
         if settings.episodes:
             return job
@@ -182,9 +185,12 @@ def _training_tasks(job: TrainingJob, kept: Mapping[str, Array]) -> dict[str, Tr
     for task in job.tasks:
         record = task.record
         rows = task.pool[kept[record.name]].in_memory()
-        unlearned = record.learned is False
         tasks[record.name] = TrainingTask(
-            rows, record.probe_spread, unlearned=unlearned, effort=efforts.get(record.name, 1)
+            rows,
+            record.probe_spread,
+            unlearned=record.learned is False,
+            effort=efforts.get(record.name, 1),
+            recurrent=record.recurrent,
         )
     return tasks
 

@@ -17,7 +17,7 @@ from blast_agent.data.spaces import (
     Spaces,
     laid_out,
 )
-from blast_agent.data.transitions import Array, Transitions, each, no_probes
+from blast_agent.data.transitions import Array, Transitions, each, no_masks, no_probes
 from blast_agent.errors import BlastError
 
 
@@ -118,10 +118,20 @@ def _actions(column: Array, spaces: Spaces, name: str) -> Array:
     return actions
 
 
-def _flags(column: Array, name: str) -> Array:
+def _flags(column: Array, name: str, shape: tuple[int, ...] = ()) -> Array:
     if not np.isin(column, (0, 1)).all():
         raise BlastError(f"{name} must be true or false (1 or 0)")
-    return _shaped(column, (), "bool", name)
+    return _shaped(column, shape, "bool", name)
+
+
+def _masks(column: Array, spaces: Spaces, name: str) -> Array:
+    if not spaces.discrete:
+        raise BlastError(f"{name} need discrete actions, and these are {spaces}")
+    masks = _flags(column, name, (spaces.action_size,))
+    allow_nothing = ~np.all([entry.any(1) for entry in spaces.choice_columns(masks)], axis=0)
+    if allow_nothing.any():
+        raise BlastError(f"{name} at row {allow_nothing.argmax()} allow no action")
+    return masks
 
 
 def _typed(name: str, column: Any, spaces: Spaces) -> Any:
@@ -135,6 +145,8 @@ def _typed(name: str, column: Any, spaces: Spaces) -> Any:
         return _actions(column, spaces, name)
     if name in ("rewards", "returns_to_go", "episode_returns"):
         return _shaped(column, (), "float32", name)
+    if name == "action_masks":
+        return _masks(column, spaces, name)
     if name in LABELS:
         return _shaped(column, (), column.dtype.name, name)
     return _flags(column, name)
@@ -151,7 +163,9 @@ def to_transitions(
     if typed.keys() >= COMPLETE:
         complete = {name: typed[name] for name in COMPLETE}
         complete |= {name: typed[name].astype(np.int32) for name in ("episodes", "steps")}
-        return Transitions(**complete, probe_actions=no_probes(len(typed["rewards"])))
+        count = len(typed["rewards"])
+        masks = typed.get("action_masks", no_masks(count))
+        return Transitions(**complete, probe_actions=no_probes(count), action_masks=masks)
 
     typed = without_resets(in_order(typed, time_limit))
     endings = find_endings(typed, time_limit)
@@ -175,6 +189,7 @@ def to_transitions(
         breaks=endings.breaks,
         fragment_starts=endings.fragment_starts,
         next_observed=next_observed,
+        action_masks=typed.get("action_masks"),
     )
     if not len(rows):
         raise BlastError("the data has no row whose next observation is known")

@@ -51,7 +51,7 @@ def read_dataset(
 
 def _read_object(source: Any, what: str) -> Dataset:
     if isinstance(source, Transitions):
-        source = source.columns()
+        source = source.shared_columns()
     if isinstance(source, Mapping):
         return _from_mapping(source, what)
     if hasattr(source, "iterate_episodes"):

@@ -45,7 +45,7 @@ def read_columns(source: Mapping[Any, Any], what: str, values_read: int = 0) -> 
     entries = entries_of(source)
     names = wanted_names(entries)
     if entries.keys() >= COMPLETE:
-        names = {name: [name] for name in COMPLETE}
+        names = {name: [name] for name in entries.keys() & {*COMPLETE, "action_masks"}}
     _require_columns(names, entries, what)
 
     wanted = {name: entries[name] for group in names.values() for name in group}

@@ -7,8 +7,9 @@ from typing import Any
 
 from blast_agent.data.transitions import Transitions, nested_columns
 
+_OPTIONAL = {"scores", "probe_actions", "action_masks"}
 # The columns of rows that already have their history and returns, as an export's do.
-COMPLETE = frozenset(column.name for column in fields(Transitions)) - {"scores", "probe_actions"}
+COMPLETE = frozenset(column.name for column in fields(Transitions)) - _OPTIONAL
 # These say where a row belongs. Only their order and equality matter.
 LABELS = ("envs", "episodes", "steps")
 
@@ -25,6 +26,7 @@ _OTHER_NAMES = {
     "episodes": "episode episode_id episode_ids episode_index eps_id traj_id trajectory_id",
     "steps": "step step_index timestep timesteps time_step",
     "next_observed": "",
+    "action_masks": "",
     "breaks": "",
     "fragment_starts": "",
 }

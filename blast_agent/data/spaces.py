@@ -341,10 +341,20 @@ class Spaces(Schema):
             return np.array([0, self.action_count - 1])
         return np.array([self.action_low, self.action_high], np.float32)
 
-    def random_actions(self, count: int, rng: np.random.Generator) -> Array:
-        """(count, *action_shape) uniformly random actions."""
+    def random_actions(
+        self, count: int, rng: np.random.Generator, masks: Array | None = None
+    ) -> Array:
+        """(count, *action_shape) uniformly random actions, among those that `masks` allow."""
+        if masks is not None:
+            return np.asarray(self.decode_actions(rng.random(masks.shape) + masks))
         if self.discrete:
             high = self.action_choices or self.action_count
             return np.asarray(rng.integers(high, size=(count, *self.action_shape)))
         actions = rng.uniform(self.action_low, self.action_high, (count, self.action_size))
         return actions.astype(np.float32).reshape(count, *self.action_shape)
+
+    def allowed_instead_of(self, actions: Array, masks: Array | None) -> Array:
+        """`actions`, with the first allowed choice in place of each that `masks` forbid."""
+        if masks is None:
+            return actions
+        return np.asarray(self.decode_actions(self.encode_actions(actions) + 2 * masks))

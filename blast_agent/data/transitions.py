@@ -57,6 +57,10 @@ def no_probes(count: int) -> Array:
     return np.zeros((count, 0, 0), np.int8)
 
 
+def no_masks(count: int) -> Array:
+    return np.zeros((count, 0), bool)
+
+
 @dataclass(frozen=True, eq=False)
 class LazyRows:
     """Some rows of a large array, which are not copied or read until `np.asarray` asks for them.
@@ -98,7 +102,13 @@ class Transitions:
     episode_returns: Array  # NaN unless the whole episode was recorded
     local_actions: Array  # what the local policy does in this state
     probe_actions: Array  # and in states around it: (N, probes, action_size) bytes
+    action_masks: Array  # (N, action_size), true where a choice was allowed; or `no_masks`
     scores: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def masks(self) -> Array | None:
+        """`action_masks`, or None if the rows have none."""
+        return self.action_masks if self.action_masks.shape[1] else None
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -108,6 +118,13 @@ class Transitions:
 
     def columns(self) -> dict[str, Any]:
         return {column.name: getattr(self, column.name) for column in fields(self)}
+
+    def shared_columns(self) -> dict[str, Any]:
+        """The columns as a dataset has them, where masks that do not exist are left out."""
+        columns = self.columns()
+        if self.masks is None:
+            del columns["action_masks"]
+        return columns
 
     def in_memory(self) -> Self:
         return type(self)(**each(np.asarray, self.columns()))
@@ -119,11 +136,14 @@ class Transitions:
             return parts[0]
         shared = [name for name in parts[0].scores if all(name in p.scores for p in parts)]
         probes, action_size = np.min([part.probe_actions.shape[1:] for part in parts], axis=0)
+        mask_size = max(part.action_masks.shape[1] for part in parts)
         trimmed = []
         for part in parts:
             columns = part.columns()
             columns["scores"] = {name: part.scores[name] for name in shared}
             columns["probe_actions"] = part.probe_actions[:, :probes, :action_size]
+            if part.masks is None:
+                columns["action_masks"] = np.ones((len(part), mask_size), bool)
             trimmed.append(columns)
         return cls(**each(lambda *arrays: np.concatenate(arrays), *trimmed))
 
@@ -140,6 +160,7 @@ class Transitions:
         breaks: Array | bool = False,
         fragment_starts: Array | None = None,
         next_observed: Array | None = None,
+        action_masks: Array | None = None,
     ) -> Self:
         """Give consecutive steps their history and returns.
 
@@ -184,6 +205,7 @@ class Transitions:
             episode_returns=np.where(whole, earned[last + 1] - earned[first], np.nan).astype("f4"),
             local_actions=actions,
             probe_actions=no_probes(count),
+            action_masks=no_masks(count) if action_masks is None else action_masks,
         )
         usable = observed | terminals
         return rows if usable.all() else rows[usable]

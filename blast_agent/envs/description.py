@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, Field, JsonValue
 
 from blast_agent.envs import suites
+from blast_agent.envs.named_wrappers import Wrappers, are_at_hand, wrapped
 from blast_agent.errors import explained, unknown
-from blast_agent.schema import PositiveCount, Schema
+from blast_agent.schema import PositiveCount, Schema, is_unset
 
 if TYPE_CHECKING:
     import gymnasium
@@ -59,6 +60,8 @@ class EnvDescription(Schema):
     :param friction: A factor on every coefficient of friction.
     :param max_episode_steps: The time limit of an episode.
     :param kwargs: Further arguments of `gymnasium.make`, as JSON values.
+    :param wrappers: Put around it, innermost first. Each is `package.module.Name` or
+        `file.py:Name`, or a dictionary from that name to its arguments.
     """
 
     id: str
@@ -67,10 +70,12 @@ class EnvDescription(Schema):
     friction: Scale | None = None
     max_episode_steps: PositiveCount | None = None
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    wrappers: Wrappers = Field(default=(), exclude_if=is_unset)
 
     def __str__(self) -> str:
-        changes = self.model_dump(exclude={"id", "kwargs"}, exclude_none=True) | self.kwargs
-        return ", ".join([self.id, *(f"{key} {value}" for key, value in changes.items())])
+        physics = self.model_dump(exclude={"id", "kwargs", "wrappers"}, exclude_none=True)
+        changes = [f"{key} {value}" for key, value in (physics | self.kwargs).items()]
+        return ", ".join([self.id, *changes, *map(str, self.wrappers)])
 
     def make(self) -> gymnasium.Env[Any, Any]:
         """A new environment with these physics."""
@@ -85,15 +90,16 @@ class EnvDescription(Schema):
             env = gymnasium.make(
                 self.id, self.max_episode_steps, disable_env_checker=True, **self.kwargs
             )
-        if (self.gravity, self.mass, self.friction) == (None, None, None):
-            return env
-        return Physics(env, gravity=self.gravity, mass=self.mass, friction=self.friction)
+        if (self.gravity, self.mass, self.friction) != (None, None, None):
+            env = Physics(env, gravity=self.gravity, mass=self.mass, friction=self.friction)
+        return wrapped(env, self.wrappers)
 
     def stored_factory(self) -> EnvFactory | None:
         """A safe `make` for a description that was read from a folder, or None if there is none.
 
         Reading a folder must not import a module, as Gymnasium does for a `module:Name` id, so the
         id must be registered already. Nor may it read other files, so `kwargs` may hold no path.
+        The same goes for its wrappers.
         """
         import gymnasium
 
@@ -102,5 +108,7 @@ class EnvDescription(Schema):
         # Without a version, Gymnasium takes the latest.
         unversioned = {known.rpartition("-v")[0] for known in gymnasium.registry}
         if name not in {*gymnasium.registry, *unversioned} or "/" in json.dumps(self.kwargs):
+            return None
+        if not are_at_hand(self.wrappers):
             return None
         return self.model_copy(update={"id": name}).make

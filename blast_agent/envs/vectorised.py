@@ -1,7 +1,7 @@
 """One Gymnasium environment out of SB3's vectorised ones. SB3 is known by its classes' names."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordVideo
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import each, rows_of
+from blast_agent.data.transitions import Array, each, rows_of
 from blast_agent.errors import BlastError
 
 Env = gymnasium.Env[Any, Any]
@@ -144,3 +144,14 @@ def as_plain_env(made: Any) -> Env:
                 wrapper.episode_trigger = wrapper.step_trigger = None
                 wrapper.recording, wrapper.recorded_frames = False, []
     return env if isinstance(env, gymnasium.Env) else _FirstOfVecEnv(env)
+
+
+def has_masks(env: Env) -> bool:
+    """Whether it says which discrete actions are allowed, as MaskablePPO expects."""
+    is_continuous = isinstance(env.action_space, gymnasium.spaces.Box)
+    return not is_continuous and env.has_wrapper_attr("action_masks")
+
+
+def masks_of(envs: Sequence[Env]) -> Array:
+    """(environments, action_size), for environments that `has_masks`."""
+    return np.array([np.ravel(env.get_wrapper_attr("action_masks")()) for env in envs], bool)

@@ -13,6 +13,7 @@ from blast_agent.core.tasks import (
 )
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Transitions
+from blast_agent.envs.vectorised import is_a
 from blast_agent.errors import BlastError, FolderBusyError, ReadOnlyError
 from blast_agent.memory.reading import Reading
 from blast_agent.policy import export
@@ -65,6 +66,12 @@ class Sharing(Reading):
             raise BlastError(f"an SB3 model plays one task: give task (--task), one of {tasks}")
         task, settings = policy.task or policy.tasks[0], self._settings({})
         jobs, rows = self._jobs(settings), (self.transitions(task), self._pool_sample([task]))
+        is_recurrent = any(one.recurrent for one in self.tasks if one.name == task)
+        if is_recurrent or rows[0].masks is not None:
+            raise BlastError(
+                f"task {task!r} needs action masks or the last step, which a stock SB3 model does "
+                "not get: export it as onnx or torch"
+            )
 
         def export_in_worker() -> bytes:
             env = jobs.environments(settings).get(task)
@@ -143,6 +150,8 @@ class Sharing(Reading):
 
         if updates < 1:
             raise BlastError(f"updates must be at least 1, not {updates}")
+        if is_a(model.policy, "RecurrentActorCriticPolicy"):
+            raise BlastError("a recurrent model needs whole episodes, and stored rows stand alone")
         policy = self.policy()
         self._take_spaces_of(model)
         told = [policy.for_task(name) for name in ([task] if task else policy.tasks)]

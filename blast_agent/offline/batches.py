@@ -3,8 +3,9 @@
 d3rlpy's own datasets take each next observation from the next row, which pruning has removed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
+from blast_agent.offline.networks import FORBIDDEN
 from blast_agent.policy.network import actor_inputs, history_after, history_before
 from blast_agent.recipe import Context
 from blast_agent.selection.probes import labelled_states
@@ -35,6 +37,7 @@ class TrainingTask:
     :param unlearned: Whether its local policy is no better than random play.
     :param effort: The share of the usual training that it needs: less than 1 if the policy that
         training starts from already knows it.
+    :param recurrent: Whether its local actions depend on the episode so far.
     """
 
     rows: Transitions
@@ -42,6 +45,7 @@ class TrainingTask:
     cloned: Array | None = None
     unlearned: bool = False
     effort: float = 1
+    recurrent: bool = False
 
     @property
     def cloned_index(self) -> Array | slice:
@@ -146,9 +150,11 @@ class TrainingRows:
         self, tasks: Sequence[TrainingTask], spaces: Spaces, context: Context, device: torch.device
     ):
         one_hots = np.eye(len(tasks), dtype=np.float32)
+        with_history = context in ("task", "belief") and any(task.recurrent for task in tasks)
         transitions = []
         for task, one_hot in zip(tasks, one_hots, strict=True):
-            transitions.append(_transition_columns(task.rows, spaces, context, one_hot))
+            inputs_of = partial(actor_inputs, context, task=one_hot, with_history=with_history)
+            transitions.append(_transition_columns(task.rows, spaces, inputs_of))
         weights = [task.effort * (_UNLEARNED_WEIGHT if task.unlearned else 1.0) for task in tasks]
         self._transitions = Table(transitions, device, weights)
         self._labels = Table([_label_columns(task, spaces) for task in tasks], device, weights)
@@ -165,6 +171,8 @@ class TrainingRows:
         if context == "history":
             flag_count = 1  # whether there was a last step
             history_size = context_size
+        elif with_history:
+            flag_count, history_size = 1 + len(tasks), 0
         else:
             flag_count = context_size  # the one-hot task, if there is one
             history_size = 0
@@ -207,7 +215,7 @@ class TrainingRows:
 
 
 def _transition_columns(
-    rows: Transitions, spaces: Spaces, context: Context, task_one_hot: Array
+    rows: Transitions, spaces: Spaces, inputs_of: Callable[[Array, Array], Array]
 ) -> dict[str, Array]:
     features = spaces.features(rows.observations)
     next_features = spaces.features(rows.next_observations)
@@ -215,8 +223,8 @@ def _transition_columns(
     history = history_before(rows, spaces)
     next_history = history_after(features, encoded_actions)
     return {
-        "inputs": actor_inputs(context, features, history, task_one_hot),
-        "next_inputs": actor_inputs(context, next_features, next_history, task_one_hot),
+        "inputs": inputs_of(features, history),
+        "next_inputs": inputs_of(next_features, next_history),
         "actions": rows.actions.reshape(len(rows), -1) if spaces.discrete else encoded_actions,
         "rewards": rows.rewards[:, None],
         "terminals": rows.terminals[:, None],
@@ -225,7 +233,10 @@ def _transition_columns(
 
 def _label_columns(task: TrainingTask, spaces: Spaces) -> dict[str, Array]:
     # The context is left out to save memory: it can have a column for every task.
-    features, labels = labelled_states(task.rows[task.cloned_index], spaces, task.spread)
+    rows = task.rows[task.cloned_index]
+    features, labels = labelled_states(rows, spaces, task.spread)
+    if rows.masks is not None:  # a probe has the masks of its row
+        labels[~np.tile(rows.masks, (len(labels) // len(rows), 1))] = FORBIDDEN
     return {"inputs": features, "labels": labels}
 
 

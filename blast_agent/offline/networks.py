@@ -15,6 +15,8 @@ from torch.nn.functional import cross_entropy, linear
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array
 
+FORBIDDEN = -1  # the label of a choice that a mask ruled out
+
 
 class Encoder(nn.Module):
     """The hidden layers of a ReLU network. All but the first run in `dtype`; outputs are fp32."""
@@ -73,7 +75,11 @@ def build_learner(config: Any, input_size: int, action_size: int, device: torch.
 
 
 def choice_loss(spaces: Spaces, logits: Tensor, labels: Tensor) -> Tensor:
-    """The cross-entropy with encoded discrete actions, summed over an action's entries."""
+    """The cross-entropy with encoded discrete actions, summed over an action's entries.
+
+    A choice that is labelled `FORBIDDEN` was not passed over, so nothing is learned of it.
+    """
+    logits, labels = logits.masked_fill(labels == FORBIDDEN, -1e4), labels.clamp(min=0)
     entries = zip(spaces.choice_columns(logits), spaces.choice_columns(labels), strict=True)
     return torch.stack([cross_entropy(*entry) for entry in entries]).sum()
 

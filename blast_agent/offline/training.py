@@ -23,7 +23,7 @@ from blast_agent.offline.transformer_training import Transformer
 from blast_agent.offline.vision_training import encode_rows, fit_vision
 from blast_agent.offline.worlds_between import worlds_of
 from blast_agent.policy.belief import CHANGE_UNIT, UNLEARNED, WORLDS
-from blast_agent.policy.memory_policy import MemoryPolicy
+from blast_agent.policy.memory_policy import MASKED, MemoryPolicy
 from blast_agent.policy.transformer import TransformerPolicy
 from blast_agent.policy.vision import encode_images
 from blast_agent.precision import hidden_dtype
@@ -62,8 +62,10 @@ class Training(ABC):
         self._pretraining_updates = math.ceil(_PRETRAINING_SHARE * main_updates)
 
         self._frozen_arrays: dict[str, Array] = {}
+        if any(task.rows.masks is not None for task in self._tasks):
+            self._frozen_arrays[MASKED] = np.ones(1, np.float32)
         if spaces.has_images:
-            self._frozen_arrays = fit_vision(
+            self._frozen_arrays |= fit_vision(
                 self._rows_by_task, spaces, self._pretraining_updates, self._device
             )
             self._tasks = [
@@ -195,8 +197,10 @@ class ActorTraining(Training):
             q_network.extend([layer, nn.ReLU()])
         q_network.append(head)
 
-        def act(observations: Observations, deterministic: bool) -> Array:
-            actions, _ = policy.predict(observations)
+        def act(
+            observations: Observations, deterministic: bool, action_masks: Array | None = None
+        ) -> Array:
+            actions, _ = policy.predict(observations, action_masks=action_masks)
             return actions
 
         def network_inputs(observations: Observations) -> Tensor:
@@ -204,7 +208,10 @@ class ActorTraining(Training):
             features = torch.as_tensor(self._spaces.seen.features(encoded), device=self._device)
             return (features - self._rows.mean) / self._rows.scale
 
-        return Agent(self._spaces, act, Critic(q_network, network_inputs), embed=network_inputs)
+        critic = Critic(q_network, network_inputs)
+        return Agent(
+            self._spaces, act, critic, embed=network_inputs, takes_masks=policy.takes_masks
+        )
 
     def _offline_updates(self, total: int) -> Iterable[int]:
         recipe = self._recipe

@@ -63,13 +63,17 @@ def describe_policy(policy: MemoryPolicy) -> dict[str, Any]:
         {"name": _input_name(part), "shape": ["batch", *part.shape], "dtype": part.dtype}
         for part in spaces.parts
     ]
+    inputs = [*observations, {"name": "state", **state}]
+    if policy.takes_masks:
+        shape = ["batch", spaces.action_size]
+        inputs.append({"name": "action_masks", "shape": shape, "dtype": "bool"})
     return {
         "policy_id": policy.id,
         "tasks": list(policy.tasks),
         "context": policy.context,
         "task": policy.task,
         "frame_stack": spaces.frame_stack,
-        "inputs": [*observations, {"name": "state", **state}],
+        "inputs": inputs,
         "outputs": [{"name": "action", **action}, {"name": "next_state", **state}],
         "initial_state": [0.0] * policy.state_size,
         "novelty_column": policy.state_size - 1 if policy.measures_novelty else None,
@@ -116,13 +120,12 @@ def _write_policy(policy: MemoryPolicy, formats: Sequence[str], out: Path) -> No
         torch.export.save(program, content)
         (out / FILES["torch"]).write_bytes(content.getbuffer())
     if "onnx" in formats:
-        observation_names = [_input_name(part) for part in policy.spaces.parts]
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
                 program,
                 f=out / FILES["onnx"],
-                input_names=[*observation_names, "state"],
+                input_names=[one["name"] for one in describe_policy(policy)["inputs"]],
                 output_names=["action", "next_state"],
                 dynamo=True,
                 external_data=False,
@@ -148,15 +151,17 @@ def _trace(policy: MemoryPolicy) -> torch.export.ExportedProgram:
                 self.register_buffer(name, torch.tensor(array))
 
         def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            *observations, state = inputs
+            observations, (state, *masks) = inputs[: len(parts)], inputs[len(parts) :]
             torch_policy = replace(policy, arrays=dict(self.named_buffers()))
-            return torch_policy.step(as_observations(observations), state, torch)
+            return torch_policy.step(as_observations(observations), state, torch, *masks)
 
-    observations = [np.zeros((_EXAMPLE_BATCH_SIZE, *part.shape), part.dtype) for part in parts]
-    state = np.zeros((_EXAMPLE_BATCH_SIZE, policy.state_size), np.float32)
-    policy.predict(as_observations(observations))  # fills the spaces' caches before tracing
+    examples = [
+        np.zeros((_EXAMPLE_BATCH_SIZE, *one["shape"][1:]), one["dtype"])
+        for one in describe_policy(policy)["inputs"]
+    ]
+    policy.predict(as_observations(examples[: len(parts)]))  # fills the spaces' caches first
 
-    inputs = tuple(torch.from_numpy(array) for array in [*observations, state])
+    inputs = tuple(torch.from_numpy(array) for array in examples)
     batch = torch.export.Dim("batch")
     input_shapes = tuple({0: batch} for _ in inputs)
     # `forward` has one parameter, `*inputs`, hence the outer tuple.
@@ -172,7 +177,7 @@ def _write_buffer(buffer: Buffer, out: Path) -> None:
     sizes = [len(task_rows) for task_rows in tasks.values()]
     task_ids = np.repeat(np.arange(len(tasks), dtype=np.int32), sizes)
     extra_columns = {"timeouts": _timeouts(rows, task_ids), "task_ids": task_ids}
-    columns = flat_columns(rows.columns() | extra_columns)
+    columns = flat_columns(rows.shared_columns() | extra_columns)
     del columns["probe_actions"]  # tasks differ in their number of probes, so each has its array
     for number, task_rows in enumerate(tasks.values()):
         if task_rows.probe_actions.size:

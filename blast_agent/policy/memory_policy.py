@@ -38,6 +38,7 @@ from blast_agent.policy.vision import encode_images, vision_layers
 from blast_agent.recipe import Context, Recipe
 from blast_agent.task_names import spelled_as
 
+MASKED = "takes_masks"  # among the arrays, if any task's rows have action masks
 _TOLD = "told"  # the arrays of the actor that `for_task` uses, if it is a second one
 _NEGLIGIBLE_SHARE = 1e-6
 _FLOAT_BYTES = 4
@@ -80,8 +81,9 @@ class MemoryPolicy:
         state: tuple[Array, ...] | None = None,
         episode_start: Array | None = None,
         deterministic: bool = True,
+        action_masks: Array | None = None,
     ) -> tuple[Array, tuple[Array, ...]]:
-        """Choose an action, with the signature of SB3's recurrent policies.
+        """Choose an action, with the signature of SB3's recurrent and maskable policies.
 
         :param observation: One observation, or a batch of N, as the environment gives them.
         :param state: The state that the last call returned. If no call passes one, the policy
@@ -89,6 +91,7 @@ class MemoryPolicy:
         :param episode_start: (N,) flags for the environments whose episode has just started.
             Their part of `state` is reset.
         :param deterministic: Ignored, since the policy is always deterministic.
+        :param action_masks: True for each discrete choice that is allowed, as for MaskablePPO.
         :return: The action or batch of actions, and the state to pass to the next call.
         """
         observations, is_single = self._as_batch(observation)
@@ -103,11 +106,20 @@ class MemoryPolicy:
             continuing = ~np.asarray(episode_start, bool).reshape(-1, 1)
             states = states * continuing
 
-        actions, next_states = self.step(observations, states)
+        masks = None if action_masks is None else self._checked_masks(action_masks, len(states))
+        actions, next_states = self.step(observations, states, masks=masks)
         self._own.states = next_states if state is None else None
         if is_single:
             actions = actions[0]
         return actions, (next_states,)
+
+    def _checked_masks(self, action_masks: Array, batch_size: int) -> Array:
+        masks, size = np.asarray(action_masks, bool), self.spaces.action_count
+        if masks.size != batch_size * size:
+            raise BlastError(
+                f"got action masks of shape {masks.shape}; the policy has {self.spaces}"
+            )
+        return masks.reshape(batch_size, size)
 
     def _as_batch(self, observation: Observations) -> tuple[Observations, bool]:
         """The batch in the units and layout of the rows, and whether it was one observation."""
@@ -163,6 +175,17 @@ class MemoryPolicy:
     def takes_task(self) -> bool:
         """Whether its actor has an input for the task."""
         return self.context in ("task", "belief")
+
+    @property
+    def takes_masks(self) -> bool:
+        """Whether it learned under action masks, and so should be given them."""
+        return MASKED in self.arrays
+
+    @property
+    def sees_history(self) -> bool:
+        """Whether its actor has inputs for the last step."""
+        task_size = len(self.tasks) if self.takes_task else 0
+        return len(self.arrays["mean"]) > self.spaces.feature_size + task_size
 
     def with_actor_for_tasks(self, told: MemoryPolicy) -> Self:
         return replace(self, arrays={**self.arrays, **flat_columns({_TOLD: told.arrays})})
@@ -222,12 +245,15 @@ class MemoryPolicy:
         actions = np.empty((len(rows), *self.spaces.action_shape), self.spaces.action_dtype)
         for step in range(min(steps, len(rows))):
             now = slice(step, None, steps)
-            actions[now], after = self.step(rows_of(rows.observations, now), states[now])
+            observations, masks = rows_of(rows.observations, now), rows[now].masks
+            actions[now], after = self.step(observations, states[now], masks=masks)
             following = states[step + 1 :: steps]
             following[:, self._belief_columns] = after[: len(following), self._belief_columns]
         return actions
 
-    def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
+    def step(
+        self, observations: Any, state: Any, xp: Any = np, masks: Any = None
+    ) -> tuple[Any, Any]:
         """The actions and the next (N, state_size) state. `xp` is NumPy, or torch for export."""
         features = self._features(observations, xp)
         history = state[:, : self._history_size]
@@ -237,7 +263,7 @@ class MemoryPolicy:
             predicted = prediction(self.arrays, features, history) if self._has_predictor else None
             log_odds = world_log_odds(self.arrays, features, history, predicted, xp)
             belief = updated_belief(belief, log_odds, self.arrays[BELIEF_FLOOR], xp)
-            outputs = self._act_on_belief(features, belief, xp)
+            outputs = self._act_on_belief(features, history, belief, xp)
             if predicted:
                 shares, has_step = task_shares(self.arrays, belief), history[:, -1:]
                 surprise = updated_surprise(of_novelty[:, :-1], predicted, shares, has_step, xp)
@@ -253,30 +279,31 @@ class MemoryPolicy:
                 shares += [0.0] * (belief.shape[1] - len(shares))
                 belief = xp.asarray(shares, dtype=xp.float32) * xp.ones_like(belief)
 
-        encoded = self._encoded_actions(outputs, xp)
+        encoded = self._encoded_actions(outputs, masks, xp)
         parts = [history_after(features, encoded, xp), belief, of_novelty]
         return self.spaces.decode_actions(encoded, xp), xp.concatenate(parts, axis=1)
 
     def _actor(self, features: Any, history: Any, task: Any, xp: Any) -> Any:
-        inputs = actor_inputs(self.context, features, history, task, xp)
+        inputs = actor_inputs(self.context, features, history, task, xp, self.sees_history)
         return self._squashed(mlp_forward(self.arrays, inputs), xp)
 
-    def _act_on_belief(self, features: Any, belief: Any, xp: Any) -> Any:
+    def _act_on_belief(self, features: Any, history: Any, belief: Any, xp: Any) -> Any:
         """Blend the actions of the two likeliest tasks, if there are worlds between tasks.
 
         The actor learned each task alone. A blend of its actions changes smoothly with the shares,
         and its action for a blended input does not.
         """
         if WORLDS not in self.arrays:
-            return self._actor(features, None, belief, xp)
+            return self._actor(features, history, belief, xp)
         shares = task_shares(self.arrays, belief)
         first = _one_hot_of_largest(shares, xp)
         second = _one_hot_of_largest(shares - 2 * first, xp)
-        outputs = self._actor(features, None, first, xp)
+        outputs = self._actor(features, history, first, xp)
         second_share = (shares * second).sum(1) / (shares * (first + second)).sum(1)
         if xp is np and second_share.max() < _NEGLIGIBLE_SHARE:  # an export cannot branch
             return outputs
-        return outputs + second_share[:, None] * (self._actor(features, None, second, xp) - outputs)
+        second_outputs = self._actor(features, history, second, xp)
+        return outputs + second_share[:, None] * (second_outputs - outputs)
 
     @property
     def _belief_columns(self) -> slice:
@@ -307,10 +334,12 @@ class MemoryPolicy:
         """Continuous actions in [-1, 1], or the values of discrete ones."""
         return outputs if self.spaces.discrete else xp.tanh(outputs)
 
-    def _encoded_actions(self, squashed: Any, xp: Any) -> Any:
+    def _encoded_actions(self, squashed: Any, masks: Any, xp: Any) -> Any:
         """(N, action_size): in [-1, 1], or one-hot for each entry of a discrete action."""
         if not self.spaces.discrete:
             return squashed
+        if masks is not None:
+            squashed = xp.where(masks, squashed, -np.inf)
         entries = self.spaces.choice_columns(squashed)
         return xp.concatenate([_one_hot_of_largest(values, xp) for values in entries], axis=1)
 
@@ -323,7 +352,7 @@ def _one_hot_of_largest(values: Any, xp: Any) -> Any:
 def policy_bytes(spaces: Spaces, recipe: Recipe, tasks: int) -> int:
     """An upper bound on the size of a stored policy."""
     history_inputs = 2 * spaces.feature_size + spaces.action_size + 1
-    widest_inputs = max(history_inputs, spaces.feature_size + tasks)
+    widest_inputs = history_inputs + tasks
     actor = [
         widest_inputs,
         *recipe.sized_for(tasks, spaces.motors).actor_hidden,

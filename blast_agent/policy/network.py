@@ -38,17 +38,26 @@ def history_inputs(features: Any, history: Any, xp: Any = np) -> Any:
     return xp.concatenate([features, change, history[:, feature_size:]], axis=1)
 
 
-def actor_inputs(context: Context, features: Any, history: Any, task: Any, xp: Any = np) -> Any:
+def actor_inputs(
+    context: Context,
+    features: Any,
+    history: Any,
+    task: Any,
+    xp: Any = np,
+    with_history: bool = False,
+) -> Any:
     """The (N, feature_size) features, followed by what `context` adds to them.
 
-    Only the context `history` reads `history`. The contexts `task` and `belief` read `task`, the
-    probability of each task, as (tasks,) or (N, tasks).
+    The contexts `task` and `belief` read `task`, the probability of each task, as (tasks,) or
+    (N, tasks). They read `history` only `with_history`.
     """
     if context == "none":
         return features
     if context == "history":
         return history_inputs(features, history, xp)
     task_per_row = task * xp.ones_like(features[:, :1])
+    if with_history:
+        features = history_inputs(features, history, xp)
     return xp.concatenate([features, task_per_row], axis=1)
 
 

@@ -30,10 +30,13 @@ class TransformerPolicy(MemoryPolicy):
 
     def act_along(self, rows: Transitions, steps: int) -> Array:
         """The action in each stored row, as if it began an episode."""
-        actions, _ = replace(self).predict(rows.observations)  # a copy has no state of its own
+        copy = replace(self)  # which has no state of its own
+        actions, _ = copy.predict(rows.observations, action_masks=rows.masks)
         return actions
 
-    def step(self, observations: Any, state: Any, xp: Any = np) -> tuple[Any, Any]:
+    def step(
+        self, observations: Any, state: Any, xp: Any = np, masks: Any = None
+    ) -> tuple[Any, Any]:
         features = self._features(observations, xp)
         inputs = actor_inputs(self.context, features, None, self._one_hot(self.task, xp), xp)
         inputs = (inputs - self.arrays["mean"]) / self.arrays["scale"]
@@ -50,7 +53,7 @@ class TransformerPolicy(MemoryPolicy):
             times=time + xp.arange(1 - self._window, 1, dtype=xp.float32),
             xp=xp,
         )
-        encoded = self._encoded_actions(self._squashed(outputs, xp), xp)
+        encoded = self._encoded_actions(self._squashed(outputs, xp), masks, xp)
 
         past_without_oldest = state[:, 1 + self._step_size :]
         next_state = xp.concatenate([time + 1, past_without_oldest, inputs, encoded], axis=1)

@@ -12,6 +12,7 @@ from blast_agent.core.commit import Basis, add_trials
 from blast_agent.core.tasks import PlannedTask, check_env_spaces, check_room, check_task
 from blast_agent.core.tuning import Blended
 from blast_agent.envs.guard import TaskEnv
+from blast_agent.errors import BlastError
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.runtime.jobs import Jobs
 from blast_agent.schema import MAX_COUNT
@@ -125,6 +126,8 @@ def adapt(
     with folder.read() as catalog:
         records, spaces = catalog.tasks, catalog.spaces
         check_task(catalog, task, spaces)
+    if policy.takes_masks or any(record.recurrent for record in records):
+        raise BlastError("adapt cannot start from the tasks of a maskable or recurrent agent")
     check_env_spaces(planned.env, spaces, task.name)
     check_room(folder, [task.name], spaces, settings)
     env = TaskEnv(task.name, planned.env, spaces, settings.episode_seconds)

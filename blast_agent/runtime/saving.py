@@ -12,7 +12,6 @@ from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
 from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.errors import BlastError
-from blast_agent.progress import report_progress
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.stored_agents import restored, stored
 from blast_agent.seeds import global_seed
@@ -20,8 +19,6 @@ from blast_agent.selection.agent import AgentSource
 from blast_agent.selection.methods import Methods
 from blast_agent.store.inbox import EntryArrays
 from blast_agent.store.records import Boundary, InboxEntry, StoredSnapshot, StreamPosition
-
-_ROWS_PER_PASS = 1024
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,7 @@ def snapshots_of(entry: InboxEntry, content: EntryArrays) -> list[Snapshot]:
 def _with_local_actions(rows: Transitions, source: AgentSource, spaces: Spaces) -> Transitions:
     """Opening a folder imports nothing, so a custom policy is kept as its actions."""
     with global_seed(0):  # building a network draws from the learner's generator
-        agent = source(spaces, "cpu")
-        actions = np.empty_like(rows.actions)
-        for start in range(0, len(rows), _ROWS_PER_PASS):
-            report_progress("labelling rows", start, len(rows))
-            part = slice(start, start + _ROWS_PER_PASS)
-            actions[part] = agent.act(rows[part].in_memory().observations)
-    report_progress("labelling rows", len(rows), len(rows))
+        actions = source(spaces, "cpu").act_on(rows)
     return replace(rows, local_actions=actions) if np.isfinite(actions).all() else rows
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from blast_agent.data.normalisation import Normalisation
 from blast_agent.data.spaces import Part, Spaces, laid_out
 from blast_agent.data.transitions import Array, Observations
+from blast_agent.envs.vectorised import is_a
 from blast_agent.errors import BlastError, DivergedError, explained
 from blast_agent.sb3.exploration import Exploration, Explorer
-from blast_agent.sb3.known_classes import refuse_unsupported
 from blast_agent.sb3.saved_model import SavedModel, copied_weights, saved_action_space
 from blast_agent.sb3.statistics_files import (
     find_statistics,
@@ -23,7 +23,7 @@ from blast_agent.sb3.statistics_files import (
     was_normalised,
     zoo_config_normalises,
 )
-from blast_agent.selection.agent import Agent, Critic
+from blast_agent.selection.agent import Agent, Critic, State
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -110,7 +110,6 @@ class AgentSnapshot:
     @classmethod
     def of(cls, model: BaseAlgorithm) -> Self:
         """Copy a live model. This draws no random number, so its training is unaffected."""
-        refuse_unsupported(model.policy_class)
         policy_kwargs = dict(model.policy_kwargs)
         if model.use_sde:
             policy_kwargs["use_sde"] = True
@@ -138,6 +137,12 @@ class AgentSnapshot:
             raise missing_statistics("the agent")
         return snapshot
 
+    def load_into(self, model: BaseAlgorithm) -> None:
+        """Give these weights to a model of the same shape."""
+        import torch
+
+        model.policy.load_state_dict({n: torch.tensor(array) for n, array in self.weights.items()})
+
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         """Rebuild the policy on `device`. The agent has a critic if the policy has a Q-function."""
         from stable_baselines3.common.policies import BaseModel
@@ -151,13 +156,23 @@ class AgentSnapshot:
                 return observations
             return self.normalisation(observations, spaces.frame_stack)
 
-        def act(observations: Observations, deterministic: bool) -> Array:
+        def predict(observations: Observations, **options: Any) -> Any:
             inputs = normalised(observations)
             try:
-                actions, _ = policy.predict(inputs, deterministic=deterministic)
+                return policy.predict(inputs, **options)
             except ValueError as error:  # torch's distributions refuse NaN
                 raise DivergedError(f"the agent has diverged or does not fit: {error}") from error
-            return np.asarray(actions)
+
+        def act(observations: Observations, deterministic: bool, **masks: Array) -> Array:
+            return np.asarray(predict(observations, deterministic=deterministic, **masks)[0])
+
+        def act_with_state(
+            observations: Observations, state: State, deterministic: bool
+        ) -> tuple[Array, State]:
+            # An LSTM's state has the batch on its second axis, and ours on the first.
+            state = state and tuple(array.swapaxes(0, 1).copy() for array in state)
+            actions, after = predict(observations, state=state, deterministic=deterministic)
+            return actions, tuple(array.swapaxes(0, 1) for array in after)
 
         def as_tensors(observations: Observations) -> Any:
             tensors, _ = policy.obs_to_tensor(normalised(observations))
@@ -180,7 +195,14 @@ class AgentSnapshot:
             critic = Critic(policy.q_net, as_tensors)
         elif hasattr(policy, "quantile_net"):  # QR-DQN
             critic = Critic(policy.quantile_net, as_tensors)
-        agent = Agent(spaces, act, critic, embed=embed)
+        agent = Agent(
+            spaces,
+            act,
+            critic,
+            embed=embed,
+            takes_masks=is_a(policy, "MaskableActorCriticPolicy"),
+            recurrent=act_with_state if is_a(policy, "RecurrentActorCriticPolicy") else None,
+        )
         return replace(agent, explorer=partial(Explorer, self.exploration, policy, agent))
 
     def _build_policy(self, spaces: Spaces, device: str) -> Any:

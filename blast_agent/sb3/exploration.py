@@ -9,7 +9,7 @@ import numpy as np
 from blast_agent.data.transitions import Array, Observations
 from blast_agent.sb3.pickles import Placeholder
 from blast_agent.schema import Schema
-from blast_agent.selection.agent import Agent
+from blast_agent.selection.agent import Agent, State
 
 
 class ActionNoise(Schema):
@@ -96,9 +96,12 @@ class Explorer:
         self._agent = agent
         self._rng = rng
         self._steps = 0
+        self._state: State = None
         self._noise: Array = np.zeros(agent.spaces.action_size)
 
-    def __call__(self, observations: Observations, episode_start: bool) -> Array:
+    def __call__(
+        self, observations: Observations, episode_start: bool, masks: Array | None
+    ) -> Array:
         exploration, spaces = self._exploration, self._agent.spaces
         period_is_over = exploration.sde_steps and self._steps % exploration.sde_steps == 0
         if period_is_over or (episode_start and exploration.sde_each_episode):
@@ -107,7 +110,10 @@ class Explorer:
 
         if self._rng.random() < exploration.epsilon:
             return spaces.random_actions(1, self._rng)
-        actions = self._agent.act(observations, deterministic=False)
+        state = None if episode_start else self._state
+        actions, self._state = self._agent.predict(
+            observations, state, deterministic=False, action_masks=masks
+        )
         if exploration.noise is None or spaces.discrete:
             return actions
         if episode_start:

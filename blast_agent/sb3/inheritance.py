@@ -49,7 +49,7 @@ def _fill_buffer(model: Any, rows: Transitions, ends: Array) -> None:
 
 def resume_from(model: Any, agent: AgentSnapshot, rows: Transitions) -> None:
     """Give a new learner the networks and the whole local buffer of one of its own kind."""
-    model.policy.load_state_dict({n: torch.tensor(array) for n, array in agent.weights.items()})
+    agent.load_into(model)
     goes_on = (np.diff(rows.episodes) == 0) & (np.diff(rows.steps) == 1)
     _fill_buffer(model, rows, ends=~np.append(goes_on, False))
     model.learning_starts = 0

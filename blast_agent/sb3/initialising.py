@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from stable_baselines3 import HerReplayBuffer
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule
@@ -19,7 +19,8 @@ from torch.utils.hooks import RemovableHandle
 from blast_agent.data.transitions import Transitions, rows_of
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.progress import report_progress
-from blast_agent.sb3.inheritance import explore_gently, rehearse
+from blast_agent.sb3.inheritance import explore_gently, inherit, rehearse
+from blast_agent.sb3.protected_actor import StreamSAC
 from blast_agent.sb3.warm_start import (
     BATCH_SIZE,
     Demonstrations,
@@ -30,6 +31,7 @@ from blast_agent.sb3.warm_start import (
 from blast_agent.seeds import generator
 
 _REHEARSED_ROWS = 20_000
+_START_UPDATES = 2000
 _CRITIC_LEARNING_RATE = 2e-3
 _CRITIC_TAU = 0.1  # values propagate one step in about 1/τ updates
 _UPDATES_PER_TARGET = 10  # the same, for targets that are copied whole
@@ -60,6 +62,14 @@ def initialise(
         earlier.remove()
     _anchors[optimizer] = optimizer.register_step_pre_hook(anchor.add_gradient)
     prepare_for_training(model, pool, shown, updates, rng)
+
+
+def start_from(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
+    """Make the learner of a stream or of `adapt` act as `policy` does around `rows`."""
+    if isinstance(model, StreamSAC | DQN):  # quicker, as these need no fitted critics
+        inherit(model, policy, rows, seed)
+    else:
+        initialise(model, [(policy, rows)], rows, _START_UPDATES, seed)
 
 
 def prepare_for_training(

@@ -2,11 +2,10 @@
 
 from importlib import import_module
 
-from blast_agent.errors import BlastError
-
 _MODULES = {
     *(f"stable_baselines3.{name}.policies" for name in ("common", "sac", "td3", "dqn")),
     *(f"sb3_contrib.{name}.policies" for name in ("tqc", "qrdqn", "crossq", "ars")),
+    *(f"sb3_contrib.common.{name}.policies" for name in ("maskable", "recurrent")),
     "stable_baselines3.common.torch_layers",
     "blast_agent.sb3.crossq_policy",
     "torch.nn.modules.activation",
@@ -26,11 +25,3 @@ def known_class(module: str, name: str) -> type | None:
     if isinstance(found, type) and is_known(found.__module__, found.__name__):
         return found
     return None
-
-
-def refuse_unsupported(policy_class: type) -> None:
-    """Refuse sb3-contrib's policies that need more than an observation in order to act."""
-    for base in policy_class.__mro__:
-        for kind in ("Recurrent", "Maskable"):
-            if base.__name__.startswith(kind):
-                raise BlastError(f"{kind.lower()} policies ({base.__name__}) are not supported")

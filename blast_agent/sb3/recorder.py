@@ -59,6 +59,9 @@ class Recorder:
         step.setdefault("resets", self._just_reset)
         step.setdefault("next_observed", True)
         self._just_reset = False
+        if "action_masks" in step and "action_masks" not in self._rings:
+            shape = (self._length, self._env_count, self._spaces.action_size)
+            self._rings["action_masks"] = np.ones(shape, bool)
         for name, values in flat_columns(step).items():
             self._rings[name][self.count % self._length] = values
         self.count += 1
@@ -73,8 +76,9 @@ class Recorder:
         return {name: ring[: self.count] for name, ring in self._rings.items()}
 
     def restore(self, rings: Mapping[str, Array], count: int) -> None:
-        for name, ring in self._rings.items():
-            ring[:count] = rings[name]
+        for name, saved in rings.items():
+            shape = (self._length, *saved.shape[1:])
+            self._rings.setdefault(name, np.zeros(shape, saved.dtype))[:count] = saved
         self.count = count
 
     def transitions(self) -> Transitions:

@@ -4,8 +4,10 @@ import numpy as np
 
 from blast_agent.data.transitions import Transitions, each, stacked
 from blast_agent.envs.description import EnvFactory
+from blast_agent.envs.vectorised import has_masks, masks_of
 from blast_agent.progress import report_progress
 from blast_agent.sb3.recorder import Recorder
+from blast_agent.schema import given
 from blast_agent.seeds import generator
 from blast_agent.selection.agent import Agent
 
@@ -15,9 +17,11 @@ def roll_out(agent: Agent, make_env: EnvFactory, steps: int, seed: int) -> Trans
     recorder = Recorder(agent.spaces, 1, steps, from_reset=True)
     explore, episode_start = agent.exploring(generator(seed, "exploration")), True
     with make_env() as env:
+        is_masked = agent.takes_masks and has_masks(env)
         observation = each(np.array, env.reset(seed=seed)[0])
         for step in range(1, steps + 1):
-            action = explore(stacked([observation]), episode_start)[0]
+            masks = masks_of([env]) if is_masked else None
+            action = explore(stacked([observation]), episode_start, masks)[0]
             following, reward, terminated, truncated, _ = env.step(action)
             recorder.add(
                 observations=observation,
@@ -27,6 +31,7 @@ def roll_out(agent: Agent, make_env: EnvFactory, steps: int, seed: int) -> Trans
                 terminals=terminated,
                 timeouts=truncated and not terminated,
                 valid=True,
+                **given({"action_masks": masks}),
             )
             episode_start = terminated or truncated
             observation = each(np.array, env.reset()[0] if episode_start else following)

@@ -12,7 +12,7 @@ import numpy as np
 
 from blast_agent.data.transitions import Array
 from blast_agent.errors import BlastError
-from blast_agent.sb3.known_classes import known_class, refuse_unsupported
+from blast_agent.sb3.known_classes import known_class
 from blast_agent.sb3.pickles import Placeholder, read_data
 
 # Old files hold arguments that SB3's policies no longer take.
@@ -33,7 +33,6 @@ def _with_known_classes(value: Any) -> Any:
         raise _UnknownCodeError("a class or function of its author's")
     if not isinstance(value, type):
         return value
-    refuse_unsupported(value)
     found = known_class(value.__module__, value.__name__)
     if found is None:
         raise _UnknownCodeError(f"{value.__module__}.{value.__name__}")
@@ -110,7 +109,6 @@ class SavedModel:
                 ) from None
             policy_class = self._trusted_attribute("policy_class")
             policy_kwargs = _playing_arguments(self._trusted_attribute("policy_kwargs"))
-        refuse_unsupported(policy_class)
         if self.attribute("use_sde"):
             policy_kwargs["use_sde"] = True
         return policy_class, policy_kwargs

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import (
     VecEnv,
     VecFrameStack,
@@ -99,10 +98,6 @@ class StepReader:
         self._env = model.env
         self._spaces = spaces
         self._normaliser = model.get_vec_normalize_env()
-        # The local variable of SB3's loop that holds the actions given to the environment.
-        self._actions_name = (
-            "clipped_actions" if isinstance(model, OnPolicyAlgorithm) else "actions"
-        )
 
         models_last, actual_last, frames = _last_observations.pop(self._env, (None, None, None))
         self.from_reset = model._last_obs is not models_last  # a reset replaces `_last_obs`
@@ -138,10 +133,11 @@ class StepReader:
         rewards = variables["rewards"]
         if self._normaliser and self._normaliser.norm_reward:
             rewards = self._normaliser.get_original_reward()
-        return {
+        step = {
             "observations": observations,
             "next_observations": next_observations,
-            "actions": variables[self._actions_name],
+            # An on-policy loop that clips its actions gives the environment only the clipped ones.
+            "actions": variables.get("clipped_actions", variables["actions"]),
             "rewards": rewards,
             "terminals": dones & ~timeouts,
             "timeouts": timeouts,
@@ -149,6 +145,9 @@ class StepReader:
             # Nothing is bootstrapped from a terminal row, so it needs no next observation.
             "valid": next_observed | ~timeouts,
         }
+        if (masks := variables.get("action_masks")) is not None:  # MaskablePPO's
+            step["action_masks"] = np.array(masks, bool).reshape(len(dones), -1)
+        return step
 
     def close(self) -> None:
         """Note where the environments are, for a later `learn()` that does not reset them."""

@@ -35,7 +35,7 @@ _SQUARED_GRADIENT = 1e4  # Adam forgets it at 0.999 an update, so over about 15,
 
 
 def _is_plain_mlp(policy: MemoryPolicy) -> bool:
-    has_other_inputs = policy.spaces.has_images or policy.context == "history"
+    has_other_inputs = policy.spaces.has_images or policy.sees_history
     return "weight0" in policy.arrays and not has_other_inputs
 
 

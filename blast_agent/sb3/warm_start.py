@@ -43,7 +43,7 @@ class Demonstrations:
         observations, actions = [], []
         for policy, rows in teachers:
             # A history would show a displacement as a jolt, so such a policy gets the rows alone.
-            spread = () if policy.context == "history" else spread_of(rows, policy.spaces)
+            spread = () if policy.sees_history else spread_of(rows, policy.spaces)
             count = _DISTILLED_STATES // (len(rows) * len(teachers)) if spread else 0
             around = probed_observations(rows.observations, policy.spaces, spread, count)
             for states in (rows.observations, *around):

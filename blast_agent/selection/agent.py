@@ -1,14 +1,16 @@
 """What heuristics and evaluation see of an agent, whichever library trained it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from blast_agent.data.spaces import Spaces
-from blast_agent.data.transitions import Array, Observations, length, rows_of
+from blast_agent.data.transitions import Array, Observations, Transitions, length, rows_of
+from blast_agent.errors import BlastError
+from blast_agent.progress import report_progress
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,8 +18,9 @@ if TYPE_CHECKING:
 _ROWS_PER_PASS = 1024  # small enough for a layer's activations to stay in cache
 _IMAGES_PER_PASS = 128  # as floats, a thousand would take hundreds of megabytes
 
-# Takes a batch of one observation and whether it starts an episode, and gives its action.
-Explore = Callable[[Observations, bool], Array]
+State = tuple[Array, ...] | None  # each array has a row for each episode. None starts them
+# Takes a batch of one observation, whether it starts an episode, and any masks. Gives its action.
+Explore = Callable[[Observations, bool, Array | None], Array]
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,14 @@ class Agent:
     """
 
     spaces: Spaces
-    actor: Callable[[Observations, bool], Array]  # takes observations and `deterministic`
+    actor: Callable[..., Array]  # takes observations, `deterministic` and any `action_masks`
     critic: Critic | None = None
     visited: Observations | None = None  # a sample of the states that its own episodes reach
     embed: Callable[[Observations], Any] | None = None  # its network's features, for images
     explorer: Callable[[np.random.Generator], Explore] | None = None  # starts one rollout
+    takes_masks: bool = False
+    # If its actions depend on the episode so far: as `actor`, with the state before and after.
+    recurrent: Callable[[Observations, State, bool], tuple[Array, State]] | None = None
 
     def features(self, observations: Observations) -> Array:
         """Coordinates in which to measure the distance between states.
@@ -70,11 +76,17 @@ class Agent:
                 passes.append(self.embed(rows_of(observations, rows)))
         return torch.cat(passes).cpu().numpy()
 
-    def act(self, observations: Observations, deterministic: bool = True) -> Array:
-        """The local policy's actions.
+    def act(
+        self,
+        observations: Observations,
+        deterministic: bool = True,
+        action_masks: Array | None = None,
+    ) -> Array:
+        """The local policy's actions. A recurrent policy acts as at the start of an episode.
 
         :param observations: A batch of N observations.
         :param deterministic: Whether to take the policy's best action, rather than sample one.
+        :param action_masks: The rows' `masks`, which a maskable policy obeys.
         :return: An (N, *action_shape) array, which is (N,) for `Discrete` actions.
         """
         # Results go straight into one array: small pieces kept between passes fragment the heap.
@@ -83,8 +95,40 @@ class Agent:
         )
         for start in range(0, len(actions), self._rows_per_pass):
             rows = slice(start, start + self._rows_per_pass)
-            actions[rows] = self.actor(rows_of(observations, rows), deterministic)
+            masks = {}
+            if self.takes_masks and action_masks is not None:
+                masks = {"action_masks": action_masks[rows]}
+            actions[rows] = self.actor(rows_of(observations, rows), deterministic, **masks)
         return actions
+
+    def act_on(self, rows: Transitions) -> Array:
+        """The best action in each row. A recurrent policy needs the rows of whole episodes."""
+        actions = np.empty_like(rows.actions)
+        episodes = np.unique(rows.episodes, return_inverse=True)[1]
+        states: State = None
+        done = 0
+        for batch in self._batches(rows):
+            done += len(batch)
+            report_progress("labelling rows", done, len(rows))
+            before = states and tuple(array[episodes[batch]] for array in states)
+            now = rows[batch].in_memory()
+            actions[batch], after = self.predict(now.observations, before, action_masks=now.masks)
+            if after:
+                count = episodes.max() + 1
+                states = states or tuple(np.zeros((count, *a.shape[1:]), a.dtype) for a in after)
+                for array, new in zip(states, after, strict=True):
+                    array[episodes[batch]] = new
+        return actions
+
+    def _batches(self, rows: Transitions) -> Iterator[Array]:
+        """Positions of rows to act on at once. A recurrent policy takes them step by step."""
+        groups = [np.arange(len(rows))]
+        if self.recurrent:
+            order = np.argsort(rows.steps, kind="stable")
+            groups = np.split(order, np.flatnonzero(np.diff(rows.steps[order])) + 1)
+        for group in groups:
+            for start in range(0, len(group), self._rows_per_pass):
+                yield group[start : start + self._rows_per_pass]
 
     @property
     def _rows_per_pass(self) -> int:
@@ -94,11 +138,24 @@ class Agent:
         """A function that acts through one rollout as the agent's algorithm does in training."""
         if self.explorer:
             return self.explorer(rng)
-        return lambda observations, episode_start: self.act(observations, deterministic=False)
+        return lambda observations, episode_start, masks: self.act(observations, False, masks)
 
-    def predict(self, observations: Observations, state: Any = None) -> tuple[Array, None]:
-        """`act`, in the form that evaluation expects of a policy. It keeps no state."""
-        return self.act(observations), None
+    def predict(
+        self,
+        observations: Observations,
+        state: State = None,
+        deterministic: bool = True,
+        action_masks: Array | None = None,
+    ) -> tuple[Array, State]:
+        """`act`, in the form that evaluation expects of a policy."""
+        if self.takes_masks and action_masks is None:
+            raise BlastError(
+                "the agent needs action masks: give it an environment that has action_masks(), "
+                "and any data a column action_masks"
+            )
+        if self.recurrent:
+            return self.recurrent(observations, state, deterministic)
+        return self.act(observations, deterministic, action_masks), None
 
     def q_values(self, observations: Observations, actions: Array) -> Array:
         """The critic's values of K actions in each of N states.

@@ -77,12 +77,19 @@ def probed_observations(
         yield _as_observations(features, observations, spaces)
 
 
-def probe(agent: Agent, observations: Observations, spread: Sequence[float], count: int) -> Array:
+def probe(
+    agent: Agent,
+    observations: Observations,
+    spread: Sequence[float],
+    count: int,
+    masks: Array | None = None,
+) -> Array:
     """(N, count, action_size) int8: the agent's encoded actions in each row's probes."""
     spaces = agent.spaces
     actions = np.empty((length(observations), count, spaces.action_size), np.int8)
     for i, moved in enumerate(probed_observations(observations, spaces, spread, count)):
-        actions[:, i] = (spaces.encode_actions(agent.act(moved)) * PROBE_SCALE).round()
+        encoded = spaces.encode_actions(agent.act(moved, action_masks=masks))
+        actions[:, i] = (encoded * PROBE_SCALE).round()
     return actions
 
 

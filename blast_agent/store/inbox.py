@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from blast_agent.data.transitions import Array, LazyRows, Transitions, flat_columns, nested_columns
 from blast_agent.store.arrays import SUFFIX, ArrayFiles
 from blast_agent.store.files import unlinked
+from blast_agent.store.migrations import upgraded_rows
 from blast_agent.store.records import InboxEntry
 
 _POSITIONS, _ROWS, _FRAMES, _DYNAMICS = "positions", "rows", "frames", "dynamics"
@@ -60,7 +61,7 @@ class Inbox:
         for name, positions in groups[_POSITIONS].items():
             columns[name] = LazyRows(groups[_FRAMES][_frames_name(name)], positions)
         snapshots = [groups[f"snapshot{number}"] for number in range(len(entry.snapshots))]
-        rows = Transitions(**nested_columns(columns))
+        rows = Transitions(**upgraded_rows(nested_columns(columns)))
         return EntryArrays(rows, snapshots, groups.get(_DYNAMICS, {}))
 
     def ids(self) -> list[str]:

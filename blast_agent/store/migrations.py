@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blast_agent.data.transitions import no_probes
+from blast_agent.data.transitions import no_masks, no_probes
 
 FORMAT_VERSION = 5
 
@@ -127,8 +127,9 @@ def migrate(connection: sqlite3.Connection, version: int) -> None:
 
 
 def upgraded_rows(columns: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has no probes."""
-    return {"probe_actions": no_probes(len(columns["rewards"]))} | columns
+    """Format 1 has no probes, and no format before 5 has action masks."""
+    count = len(columns["rewards"])
+    return {"probe_actions": no_probes(count), "action_masks": no_masks(count)} | columns
 
 
 def upgraded_policy(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -139,8 +140,8 @@ def upgraded_policy(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_learner(learned: dict[str, Any]) -> dict[str, Any]:
-    """Before format 3, a checkpoint's learner has no state for EWC."""
-    return {"elastic": None} | learned
+    """Before format 3 a learner has no state for EWC, and before 5 no statistics."""
+    return {"elastic": None, "statistics": []} | learned
 
 
 def upgraded_checkpoint(columns: dict[str, Any]) -> dict[str, Any]:

@@ -101,6 +101,7 @@ class TaskRecord(Task):
     split_from: TaskName | None = None  # the name that it was given, which another world had
     blend: Blend | None = None  # whose actions the rows now hold. The reference stays as it was
     blends_adopted: int = 0  # each made a revision
+    recurrent: bool = False  # the local policy's actions depend on the episode so far
 
     @property
     def reference(self) -> float | None:

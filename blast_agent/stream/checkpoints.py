@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from blast_agent.callbacks.blast import BlastCallback
 from blast_agent.callbacks.recording import StreamVisit
@@ -60,6 +62,9 @@ def _learner_bytes(model: Any, steps: int) -> Array:
 def _refill_replay_buffer(model: Any, rings: dict[str, Array], steps: int) -> None:
     """The recorder's rings are the replay buffer's, but for the units of actions."""
     buffer, columns, spaces = model.replay_buffer, nested_columns(rings), Spaces.of(model)
+    if isinstance(buffer, HerReplayBuffer) or buffer.optimize_memory_usage:  # laid out otherwise
+        model.learning_starts += steps
+        return
     columns["dones"] = columns["terminals"] | columns["timeouts"]
     if not spaces.discrete:
         columns["actions"] = spaces.encode_actions(columns["actions"])
@@ -86,7 +91,8 @@ def restore(model: Any, visit: StreamVisit, saved: dict[str, Any]) -> StreamVisi
         torch.cuda.set_rng_state(saved["cuda_generator"], model.device)
     for generator, state in zip(_generators(model), states, strict=True):
         generator.state = state
-    _refill_replay_buffer(model, saved["rings"], model.num_timesteps)
+    if isinstance(model, OffPolicyAlgorithm):
+        _refill_replay_buffer(model, saved["rings"], model.num_timesteps)
 
     live = AgentSnapshot.of(model)
     snapshots: list[Snapshot] = []

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, JsonValue, model_validator
 
 from blast_agent.envs.description import EnvDescription, Gravity, Scale
+from blast_agent.envs.named_wrappers import Wrappers
 from blast_agent.errors import BlastError, explained, unknown
 from blast_agent.sb3.learner_config import Learner
 from blast_agent.schema import Count, PositiveCount, Schema, TaskName, given
@@ -39,6 +40,11 @@ class _Conditions(Schema):
     )
     kwargs: dict[str, JsonValue] | None = Field(
         default=None, description="Further arguments of gymnasium.make."
+    )
+    wrappers: Wrappers | None = Field(
+        default=None,
+        exclude_if=lambda wrappers: wrappers is None,
+        description="Wrappers around the environment, by name, innermost first.",
     )
     drift: Count | None = Field(
         default=None,

@@ -15,6 +15,7 @@ from blast_agent.callbacks.recording import StreamVisit
 from blast_agent.core.budget import check_budget
 from blast_agent.detection.detector import refuse_images
 from blast_agent.envs.description import EnvFactory
+from blast_agent.envs.snapshot import EnvSnapshot
 from blast_agent.memory import Memory
 from blast_agent.precision import require_device
 from blast_agent.progress import report_progress, waiting
@@ -177,7 +178,12 @@ def run_stream(stream: Stream, out: Path, resume: bool = False, label: str = "")
         check_budget(settings, spaces, [task.name for task in stream.visits()])
     if stream.boundaries == "detect":
         refuse_images(spaces)
+    # A mistake in the learner's arguments must show before the folder holds the stream.
+    learner_for(stream.visits()[0].description.make, stream.learner, settings, 1, 0).env.close()
     plan = plan_of(stream, settings)
+    for task in {task.name: task for task in stream.visits()}.values():
+        if task.description.stored_factory() is None:  # it names code, which only its file may
+            scheduler.supplies.add_environment(task.name, EnvSnapshot.of(task.description.make))
     scheduler.supplies.add_functions(methods.heuristics, {methods.pruner_name: methods.pruner})
 
     with memory, scheduler.reserved(), waiting("Learning the stream"):

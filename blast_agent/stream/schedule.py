@@ -32,7 +32,7 @@ def _changes(before: StreamTask, after: StreamTask) -> dict[str, tuple[Any, Any]
 def _check_drift(before: StreamTask, after: StreamTask) -> None:
     if not after.drift:
         return
-    if (before.env, before.kwargs) != (after.env, after.kwargs):
+    if (before.env, before.kwargs, before.wrappers) != (after.env, after.kwargs, after.wrappers):
         raise BlastError(f"drift: {after.name!r} can differ from {before.name!r} only in physics")
     if None in _changes(before, after).get("gravity", ()):
         raise BlastError(f"drift: give both {before.name!r} and {after.name!r} a gravity")

@@ -10,7 +10,8 @@ from blast_agent.memory import Memory
 from blast_agent.progress import waiting
 from blast_agent.runtime.registry import once_there_is_room, scheduler_of
 from blast_agent.sb3.ewc import add_importance
-from blast_agent.sb3.inheritance import inherit, protect
+from blast_agent.sb3.inheritance import protect
+from blast_agent.sb3.initialising import start_from
 from blast_agent.sb3.learner_config import Learner
 from blast_agent.sb3.learners import DeterministicModel, learned_state, set_learned_state
 from blast_agent.seeds import generator
@@ -60,7 +61,7 @@ def _start_from_experience(
         set_learned_state(model, fresh)
     if chosen == "memory":
         rows = memory.transitions(found.largest_task)
-        inherit(model, policy.for_blend(found.shares), rows, seed)
+        start_from(model, policy.for_blend(found.shares), rows, seed)
     if chosen != "reset":
         similar = next(task for task in tasks if task.name == found.largest_task)
         protect(model, similar.normalise(returns[chosen]))

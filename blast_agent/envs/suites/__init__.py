@@ -1,14 +1,15 @@
-"""Suites of tasks, adapted to run in a stream. Each needs the package extra of its name."""
+"""Suites of tasks, adapted to run in a stream."""
 
 # The class, its module, and the time limit of an episode.
 _SUITES = [
+    ("Cheetah", "cheetah", 1000),
     ("MetaWorld", "meta_world", 200),
     ("HomeGrid", "home_grid", 100),
 ]
 
 
 def register() -> None:
-    """Register `blast/MetaWorld-v0` and `blast/HomeGrid-v0`, without importing either suite."""
+    """Register each suite as `blast/NAME-v0`, without importing it."""
     import gymnasium
 
     for name, module, time_limit in _SUITES:
