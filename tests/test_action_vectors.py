@@ -126,3 +126,11 @@ def test_an_entry_outside_its_choices_is_refused(tmp_path, wrong):
 def test_other_shapes_are_refused(space):
     with pytest.raises(BlastError, match="at most one axis"):
         Spaces.of(make_slider()).acting_in(space)
+
+
+def test_adapt_learns_with_ppo(tmp_path):
+    memory, params = Memory(tmp_path, make_env), {"kind": "binary", "gain": 1.0}
+    options = TINY | {"task_params": params, "rollout_steps": 200}
+    memory.add(name="ahead", agent=expert("binary", 1), **options)
+    new = {"task_params": params | {"gain": 0.5}, "reference": 99, "retrain": "never"}
+    assert memory.adapt(name="slow", steps=500, **new, **TINY).learning_steps > 0

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import (
     VecFrameStack,
     VecNormalize,
 )
-from support import TINY, Witness, assert_witnessed, logged, make_slider, steered
+from support import DEADLINE, TINY, Witness, assert_witnessed, logged, make_slider, steered
 
 from blast_agent import BlastCallback, BlastError, Memory
 
@@ -279,3 +279,28 @@ def test_a_time_limit_with_a_clipped_final_observation_loses_only_that_row(tmp_p
         rows = memory.transitions()
     assert len(rows) == 95 and rows.next_observed.all()
     assert_witnessed(rows, log_in(env))
+
+
+class TakingTurns(gym.Wrapper):
+    """Each episode is of the other task."""
+
+    def reset(self, **options):
+        self.unwrapped.wind = 0.01 - self.unwrapped.wind
+        return self.env.reset(**options)
+
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"wind": self.unwrapped.wind}
+
+
+@pytest.mark.workers
+def test_tasks_that_change_with_every_episode_are_consolidated_in_few_jobs(tmp_path):
+    options = TINY | {"env_factory": make_slider, "trials": 0}
+    callback = BlastCallback(tmp_path, boundary_key="wind", **options)
+    steered(TakingTurns(make_slider())).learn(800, callback)
+    memory = callback.memory
+    assert memory.wait(DEADLINE)
+    assert ([task.rows_seen for task in memory.tasks], memory.problems) == ([400, 400], [])
+    assert max(len(task.digests) for task in memory.tasks) <= 2
+    assert memory.status()["steps"] == 800
+    assert len(logged(tmp_path / "tensorboard/live_learner")["return/0.01"]) <= 4

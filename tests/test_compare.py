@@ -21,6 +21,7 @@ from support import (
 )
 
 from blast_agent import BlastError, Memory, compare
+from blast_agent.comparison import runner
 from blast_agent.comparison.methods import parse_method
 from blast_agent.comparison.metrics import forward_transfer, interval, matrix_measures
 from blast_agent.comparison.sources import function_digest
@@ -259,3 +260,20 @@ def test_another_factory_plays_again(memory, tmp_path):
         return phases["phases"][-1]["left"]
 
     assert [left(make_slider), left(make_slider), left(lambda params: make_slider())] == [1, 0, 1]
+
+
+def test_a_tuned_method_is_judged_on_the_rows_that_its_search_tested(memory, tmp_path, monkeypatch):
+    rewards, play_memory = [], runner.play_memory
+
+    def watched(stages, weights, blending):
+        task = stages[-1].tasks[0]
+        rewards.append(task.pool.rewards[task.selected(weights)].tolist())
+        return play_memory(stages, weights, blending)
+
+    monkeypatch.setattr(runner, "play_memory", watched)
+    options = {"seeds": [0, 1], "keep": [20], "final_only": True, "env_factory": make_slider}
+    results = compare(memory.path, tmp_path / "c", ["blast"], trials=2, **options, **TINY)
+    tested = Memory(tmp_path / "c" / results["seeds"][0]["tuning_folder"]).transitions("ahead")
+    assert rewards == [tested.rewards.tolist()] * 2
+    compare(memory.path, tmp_path / "c", ["untuned"], **options, **TINY)
+    assert rewards[2] != rewards[3]

@@ -183,3 +183,12 @@ def test_a_recurrent_task_joins_tasks_whose_policy_had_no_history(tmp_path):
     memory.add(name="lstm", agent=model, task_params={}, rollout_steps=100, **TINY)
     assert memory.policy().sees_history
     assert memory.problems == []
+
+
+def test_a_log_with_masks_needs_no_agent_and_knows_actions_that_it_never_took(tmp_path):
+    model = shopper(-1)
+    agent = AgentSnapshot.of(model)(Spaces.of(model), "cpu")
+    rows = roll_out(agent, lambda: make_shelves({"sign": -1}), 300, 0)
+    memory = Memory(tmp_path)
+    memory.add(rows[rows.actions < 4], name="down", **TINY)
+    assert memory.policy().predict(np.zeros(2), action_masks=np.arange(5) == 4)[0] == 4

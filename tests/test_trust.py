@@ -122,5 +122,5 @@ def test_tensorboard_sorts_retention_first_with_boundaries(recorded):  # noqa: F
     runs = {run.name: logged(run) for run in (recorded.path / "tensorboard").iterdir()}
     first = min(tag for tags in runs.values() for tag in tags)
     assert first == "Retention/mean_over_tasks"
-    assert runs["boundaries"][first] == [299, 300, 301, 599, 600, 601]
+    assert runs["boundaries"][first] == [*range(299, 315), *range(599, 615)]
     assert runs["memory_policy"][first] and runs["live_learner"][first]

@@ -100,7 +100,7 @@ def compare(
     :param source: A stream file to learn, or a run folder, which is only read.
     :param out: The folder for the results. Jobs that it already holds are not run again.
     :param methods: Names from docs/compare.md or `file.py:function`, each with any `@key=value`.
-    :param seeds: Each selects rows, trains and plays afresh.
+    :param seeds: Each trains and plays afresh, and draws its own rows unless they were tuned.
     :param online_seeds: Each learns the stream again; by default the file's own seed.
     :param keep: Rows for each task, with one comparison for each value.
     :param final_only: Skips the policies after earlier tasks, and with them forgetting.

@@ -196,7 +196,9 @@ class JobRunner:
             play = local.play_own_tasks if method.plays == "actors" else local.play_tasks_so_far
             return self._workers.run(play)
 
-        tasks = [replace(t, record=t.record.updated(seed=seed)) for t in self._tasks(selection)]
+        tasks = self._tasks(selection)
+        if not selection.trials:  # a search has tested its very rows, and `tune` would keep them
+            tasks = [replace(task, record=task.record.updated(seed=seed)) for task in tasks]
         first_stage = len(tasks) if cell.final_only else 1
         stages = []
         for count in range(first_stage, len(tasks) + 1):

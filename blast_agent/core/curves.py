@@ -35,7 +35,7 @@ class CurvePoint:
     visit: Visit
     snapshot: Snapshot
     at_boundary: bool
-    unless_it_goes_on: bool = False  # it is dropped if the next visit is to the same task
+    unless_it_goes_on: bool = False  # it is dropped if its task turns out to go on
 
 
 def measure_point(

@@ -33,6 +33,8 @@ def infer_spaces(columns: Mapping[str, Any]) -> Spaces:
     parts = tuple(Part.of_array(key, array.shape[1:], array.dtype) for key, array in arrays)
     actions = columns["actions"]
     if actions.dtype.kind in "biu" and actions.size == len(actions):
+        if "action_masks" in columns:  # they have an entry for every action, even one never taken
+            return Spaces(parts=parts, action_count=columns["action_masks"][0].size)
         count = _action_count(actions)
         return Spaces(parts=parts, action_count=count, actions_inferred=True)
     low, high = _action_bounds(actions)

@@ -26,6 +26,8 @@ _PAUSE_AFTER_FAILURE = 60.0  # seconds; each try on a full disk leaves an empty 
 _GROUPS_BY_TASK = ("retention", "relative_return", "return", "scores")
 # TensorBoard opens on the group that sorts first, and capitals come before small letters.
 _MEAN, _WORST = "Retention/mean_over_tasks", "Retention/worst_task"
+# Heights at consecutive steps. With fewer, TensorBoard's smoothing would draw a saw's teeth.
+_BOUNDARY_LINE = (0, *[1] * 6, *[0] * 9)
 
 
 def _weight_tags(prefix: str, weights: Weights, names: Sequence[str]) -> dict[str, float | None]:
@@ -125,7 +127,7 @@ class Dashboard:
 
     def boundary(self, step: int) -> None:
         """A vertical line in the opening charts."""
-        for offset, height in enumerate((0, 1, 0), -1):
+        for offset, height in enumerate(_BOUNDARY_LINE, -1):
             self.scalars("boundaries", step + offset, dict.fromkeys((_MEAN, _WORST), height))
 
     def scalars(self, run: str, step: int, values: Mapping[str, float | None]) -> None:

@@ -114,11 +114,13 @@ class Backlog:
         return ready
 
     def joinable(self, ready: Sequence[ReadyEntry]) -> list[tuple[InboxEntry, Attachment]]:
-        """The first of the entries, and those right after it that are more of the same."""
+        """The first of the entries, and the later ones of its task that are more of the same."""
         found: list[tuple[InboxEntry, Attachment]] = []
         for entry in (item.entry for item in ready):
             attachment, so_far = self.attachment(entry), [one for one, _ in found]
             assert attachment is not None
+            if found and entry.task.name != so_far[0].task.name:
+                continue
             if found and (pieces.are_enough(so_far) or not pieces.goes_on(so_far[0], entry)):
                 break
             found.append((entry, attachment))

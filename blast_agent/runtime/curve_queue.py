@@ -13,6 +13,8 @@ class CurveQueue:
         self.points: deque[CurvePoint] = deque()  # oldest first
         self._snapshots: dict[str, list[Snapshot]] = {}  # by visit
         self._tasks: dict[str, str] = {}  # likewise
+        self._left_soon: set[str] = set()  # the tasks of the short visits since the last long one
+        self._taking_turns: set[str] = set()  # those of them that the learner has come back to
 
     @property
     def open_visits(self) -> Set[str]:
@@ -22,15 +24,30 @@ class CurveQueue:
     def open_tasks(self) -> Set[str]:
         return set(self._tasks.values())
 
+    @property
+    def unfinished_tasks(self) -> Set[str]:
+        """The open tasks, and those that take short turns, as when each episode draws its task."""
+        return self.open_tasks | self._taking_turns
+
     def open(self, visit: Visit, snapshots: Sequence[Snapshot]) -> None:
-        self._snapshots[visit.id], self._tasks[visit.id] = list(snapshots), visit.task.name
+        name = visit.task.name
+        self._snapshots[visit.id], self._tasks[visit.id] = list(snapshots), name
+        self._taking_turns |= self._left_soon & {name}
         last = self.points[-1] if self.points else None
-        if last and last.unless_it_goes_on and last.visit.task.name == visit.task.name:
+        if last and last.unless_it_goes_on and last.visit.task.name in self.unfinished_tasks:
             self.points.pop()
 
-    def close(self, visit: str) -> None:
+    def close(self, visit: str, is_short: bool) -> None:
         self._snapshots.pop(visit, None)
-        self._tasks.pop(visit, None)
+        name = self._tasks.pop(visit, None)
+        if name and is_short:
+            self._left_soon.add(name)
+        else:
+            self.end_turns()
+
+    def end_turns(self) -> None:
+        self._left_soon.clear()
+        self._taking_turns.clear()
 
     def snapshots(self, visit: str) -> list[Snapshot]:
         """Those that may yet become the visit's local policy, oldest first."""

@@ -147,6 +147,7 @@ class Scheduler:
     def end_recording(self, recording: Recording) -> None:
         with self._changed:
             self._recordings.remove(recording)
+            self._curves.end_turns()
             self._changed.notify_all()
             self._let_go_if_idle()
 
@@ -192,6 +193,7 @@ class Scheduler:
 
     def measure(self, visit: Visit, snapshot: Snapshot) -> None:
         with self._changed:
+            self._curves.end_turns()  # this visit has lasted
             self._curves.add(CurvePoint(visit, snapshot, at_boundary=False))
             self._wake()
 
@@ -214,10 +216,10 @@ class Scheduler:
     def close_visit(self, visit: Visit, last: Snapshot | None, steps: int, handle: object) -> None:
         """End a visit whose steps are saved, or without its `last` snapshot, abandon it."""
         with self._changed:
-            self._curves.close(visit.id)
+            is_piece = steps < pieces.JOINED_ROWS
+            self._curves.close(visit.id, is_piece)
             if last is None:
                 return
-            is_piece = steps < pieces.JOINED_ROWS
             on_curve = pieces.passes_curve_point(last.step - steps, last.step, visit.settings)
             self._curves.add(CurvePoint(visit, last, True, unless_it_goes_on=not on_curve))
             self.improve(visit.settings, handle)
@@ -239,7 +241,7 @@ class Scheduler:
     def _ready_entries(self) -> list[ReadyEntry]:
         ready = self.backlog.ready(self._curves.open_visits)
         if not self._inbox_waiters:
-            ready = without_open_pieces(ready, self._curves.open_tasks)
+            ready = without_open_pieces(ready, self._curves.unfinished_tasks)
         # What other processes have left is taken up only when this one has need of it.
         own = any(self.backlog.is_own(item.entry) for item in ready)
         needed = own or self._recordings or self._reservations or self._inbox_waiters
@@ -256,7 +258,7 @@ class Scheduler:
             self._improvement = self._improvement if state.unsaved else None
             self._curves.points.clear()
             return state
-        improving = self._improvement and self._last_piece not in self._curves.open_tasks
+        improving = self._improvement and self._last_piece not in self._curves.unfinished_tasks
         if self._recordings and not self._can_afford_improvement():
             improving = False  # until the learner has run for longer
         return replace(

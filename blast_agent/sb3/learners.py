@@ -80,14 +80,14 @@ def learner_for(
     spaces = Spaces.of(env)
     config = config.completed(spaces, settings)
     algorithm = _class_of(config)
-    options = _options(config, algorithm, spaces, steps)
-    if config.algorithm != "fast-crossq":
-        options["device"] = settings.device
-    if algorithm is StreamFastSAC:
-        options["precision"] = settings.precision if config.algorithm == "fast-sac" else "fp32"
-    if config.normalize:
-        env = VecNormalize(env, gamma=options.get("gamma", 0.99))
     with explained(f"cannot build the learner {config.algorithm}"):
+        options = _options(config, algorithm, spaces, steps)
+        if config.algorithm != "fast-crossq":
+            options["device"] = settings.device
+        if algorithm is StreamFastSAC:
+            options["precision"] = settings.precision if config.algorithm == "fast-sac" else "fp32"
+        if config.normalize:
+            env = VecNormalize(env, gamma=options.get("gamma", 0.99))
         model = algorithm(env=env, seed=seed, **options)
     model.elastic = None  # EWC's state, which SB3's classes do not declare
     if config.ewc:
