@@ -263,17 +263,19 @@ def test_another_factory_plays_again(memory, tmp_path):
 
 
 def test_a_tuned_method_is_judged_on_the_rows_that_its_search_tested(memory, tmp_path, monkeypatch):
-    rewards, play_memory = [], runner.play_memory
+    log, play_memory = tmp_path / "rewards", runner.play_memory  # jobs are given copies of lists
 
     def watched(stages, weights, blending):
         task = stages[-1].tasks[0]
-        rewards.append(task.pool.rewards[task.selected(weights)].tolist())
+        with log.open("a") as file:
+            print(task.pool.rewards[task.selected(weights)].tolist(), file=file)
         return play_memory(stages, weights, blending)
 
     monkeypatch.setattr(runner, "play_memory", watched)
     options = {"seeds": [0, 1], "keep": [20], "final_only": True, "env_factory": make_slider}
     results = compare(memory.path, tmp_path / "c", ["blast"], trials=2, **options, **TINY)
     tested = Memory(tmp_path / "c" / results["seeds"][0]["tuning_folder"]).transitions("ahead")
-    assert rewards == [tested.rewards.tolist()] * 2
     compare(memory.path, tmp_path / "c", ["untuned"], **options, **TINY)
+    rewards = log.read_text().splitlines()
+    assert rewards[:2] == [str(tested.rewards.tolist())] * 2
     assert rewards[2] != rewards[3]
