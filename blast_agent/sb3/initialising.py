@@ -24,6 +24,7 @@ from blast_agent.sb3.protected_actor import StreamSAC
 from blast_agent.sb3.warm_start import (
     BATCH_SIZE,
     Demonstrations,
+    actor_optimizer,
     as_inputs,
     copy_to_target_networks,
     distil,
@@ -57,7 +58,7 @@ def initialise(
     rng, shown = generator(seed, "initialise"), Demonstrations.of(teachers)
     distil(model, shown, updates, rng)
     anchor = _Anchor(model, shown, _anchor_weight(model, pool), rng)
-    optimizer = _actor_optimizer(model)
+    optimizer = actor_optimizer(model)
     if earlier := _anchors.get(optimizer):
         earlier.remove()
     _anchors[optimizer] = optimizer.register_step_pre_hook(anchor.add_gradient)
@@ -91,11 +92,6 @@ def prepare_for_training(
             model.train(_UPDATES_PER_TARGET, BATCH_SIZE)
             copy_to_target_networks(model.policy)
     report_progress("fitting critics", updates, updates)
-
-
-def _actor_optimizer(model: Any) -> Optimizer:
-    optimizer: Optimizer = getattr(model, "actor", model.policy).optimizer
-    return optimizer
 
 
 def _anchor_weight(model: Any, rows: Transitions) -> float:

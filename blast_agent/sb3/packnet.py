@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from blast_agent.sb3.crossq_policy import FastCrossQPolicy
-from blast_agent.sb3.warm_start import actor_layers, copy_to_target_networks
+from blast_agent.sb3.warm_start import actor_layers, actor_optimizer, copy_to_target_networks
 
 
 def _hidden_layers(model: Any) -> list[nn.Linear]:
@@ -35,8 +35,7 @@ class PackNet:
         weights = [layer.weight for layer in _hidden_layers(model)]
         self._pruned = [torch.zeros_like(weight, dtype=torch.bool) for weight in weights]
         self._owned = self._owned or self._pruned
-        optimizer = getattr(model, "actor", model.policy).optimizer
-        optimizer.register_step_post_hook(lambda *_: self._enforce(model))
+        actor_optimizer(model).register_step_post_hook(lambda *_: self._enforce(model))
 
     @torch.no_grad()
     def _enforce(self, model: Any) -> None:

@@ -77,8 +77,9 @@ class Recorder:
 
     def restore(self, rings: Mapping[str, Array], count: int) -> None:
         for name, saved in rings.items():
-            shape = (self._length, *saved.shape[1:])
-            self._rings.setdefault(name, np.zeros(shape, saved.dtype))[:count] = saved
+            if name not in self._rings:  # the masks, whose ring only a step would have made
+                self._rings[name] = np.zeros((self._length, *saved.shape[1:]), saved.dtype)
+            self._rings[name][:count] = saved
         self.count = count
 
     def transitions(self) -> Transitions:

@@ -111,6 +111,11 @@ def actor_layers(network: Any) -> list[nn.Linear]:
     return linears(getattr(network.actor, "latent_pi", nn.Identity())) + linears(network.actor.mu)
 
 
+def actor_optimizer(model: Any) -> torch.optim.Optimizer:
+    optimizer: torch.optim.Optimizer = getattr(model, "actor", model.policy).optimizer
+    return optimizer
+
+
 @torch.no_grad()
 def fold_standardisation(layer: nn.Linear, mean: Tensor, scale: Tensor) -> None:
     """Make a layer that took (x − mean) / scale give the same outputs for x."""
