@@ -268,6 +268,22 @@ def test_compare_sets_blends_beside_kept_actors(tmp_path):
         compare(folder, tmp_path / "c", ["joint"], **options)
 
 
+@pytest.mark.parametrize(
+    ("learner", "method", "cause"),
+    [
+        ('algorithm = "ppo"', "joint", "needs the learner to be one of"),
+        ("normalize = true", "packnet", "without normalize"),
+        ('algorithm = "recurrent-ppo"', "blended-actors", "no maskable or recurrent"),
+    ],
+)
+def test_a_rival_refuses_a_learner_before_the_stream_is_learned(tmp_path, learner, method, cause):
+    stream = f'env = "Pendulum-v1"\nsteps = 100\ntasks = [{{gravity = 2}}]\n[learner]\n{learner}'
+    (tmp_path / "s.toml").write_text(stream)
+    with pytest.raises(BlastError, match=cause):
+        compare(tmp_path / "s.toml", tmp_path / "c", [method])
+    assert not (tmp_path / "c").exists()
+
+
 @pytest.mark.slow
 def test_rivals_that_learn_get_the_steps_of_blends_and_gain_from_them(tmp_path):
     (tmp_path / "s.toml").write_text(

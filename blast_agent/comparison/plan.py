@@ -19,12 +19,14 @@ from blast_agent.comparison.cache import digest
 from blast_agent.comparison.methods import LEARNING_RIVALS, SETTINGS, Method, parse_method
 from blast_agent.comparison.sources import function_digest
 from blast_agent.errors import BlastError, unknown
+from blast_agent.sb3.algorithms import NEED_MORE_THAN_OBSERVATIONS, TUNED
 from blast_agent.schema import Count, PositiveCount, Schema, given
 from blast_agent.selection.methods import Methods, resolve
 from blast_agent.settings import Settings
 from blast_agent.store.folder import RunFolder
 from blast_agent.store.records import Archived, TaskRecord
 from blast_agent.stream.definition import Stream, read_stream
+from blast_agent.stream.schedule import common_spaces
 
 MAX_CELLS = 10_000
 # Of a folder's or a stream's settings, these apply to every method.
@@ -236,6 +238,16 @@ def _check_folder(folder: Existing, method: Method, settings: Settings, keep: in
             raise BlastError(f"task {task.name!r} has no scores of {min(lacking)}: {hint}")
 
 
+def _check_learner(stream: Stream, method: Method) -> None:
+    """Refuse a rival that cannot use the stream's learner, before anything is learned."""
+    learner = stream.learner.completed(common_spaces(stream.tasks), stream.memory)
+    if method.rival in LEARNING_RIVALS and (learner.algorithm not in TUNED or learner.normalize):
+        needed = f"one of {', '.join(TUNED)}, without normalize"
+        raise BlastError(f"method {method.label} needs the learner to be {needed}")
+    if learner.algorithm in NEED_MORE_THAN_OBSERVATIONS:
+        raise BlastError(f"method {method.label} takes no maskable or recurrent learner")
+
+
 def _scoring(source: Source, method: Method, settings: Settings) -> Scoring | None:
     if method.plays != "memory" or (isinstance(source, Existing) and not source.archive):
         return None
@@ -294,6 +306,8 @@ def _selection(
         assert online_seed is not None
         source = Learning.of(origin, online_seed, method.learner)
         reference = Learning.of(origin, online_seed, {})
+        if method.rival:
+            _check_learner(source.stream, method)
     scoring = _scoring(source, method, settings)
     return Selection(method, source, reference, keep, settings, functions, scoring)
 

@@ -19,7 +19,6 @@ from blast_agent.errors import BlastError
 from blast_agent.policy.belief import belief_bytes
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.sb3.agents import AgentSnapshot
-from blast_agent.sb3.algorithms import TUNED
 from blast_agent.sb3.learner_config import Learner
 from blast_agent.seeds import derive, global_seed
 from blast_agent.selection.agent import Agent
@@ -164,8 +163,6 @@ class Rivals:
     def _plain_learner(self) -> Learner:
         assert self.learner is not None
         config = self.learner.completed(self.job.spaces, self.settings)
-        if config.algorithm not in TUNED or config.normalize:
-            raise BlastError(f"rivals that learn need one of {', '.join(TUNED)}, not normalized")
         return config.updated(ewc=0, start="reset")
 
     def _trained_on(self) -> Played:

@@ -34,6 +34,7 @@ ALGORITHMS = {
 }
 # These get defaults of ours, EWC, and a start from the memory that is made for them.
 TUNED = ("fast-crossq", "fast-sac", "sac", "dqn")
+NEED_MORE_THAN_OBSERVATIONS = ("maskable-ppo", "recurrent-ppo")
 
 
 def _letters(name: str) -> str:

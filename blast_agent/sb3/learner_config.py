@@ -6,7 +6,12 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.errors import BlastError
-from blast_agent.sb3.algorithms import ALGORITHMS, TUNED, algorithm_name
+from blast_agent.sb3.algorithms import (
+    ALGORITHMS,
+    NEED_MORE_THAN_OBSERVATIONS,
+    TUNED,
+    algorithm_name,
+)
 from blast_agent.schema import Count, Lowercase, PositiveCount, Schema, given, is_unset
 from blast_agent.settings import Settings
 
@@ -89,7 +94,7 @@ class Learner(Schema):
     def _check_choices(self, algorithm: str) -> None:
         if self.ewc and algorithm not in TUNED:
             raise BlastError(f"learner.ewc needs one of {', '.join(TUNED)}")
-        if self.start in ("memory", "auto") and algorithm in ("maskable-ppo", "recurrent-ppo"):
+        if self.start in ("memory", "auto") and algorithm in NEED_MORE_THAN_OBSERVATIONS:
             raise BlastError(f"learner.start {self.start!r} cannot teach {algorithm}")
         for name in OFF_POLICY_KEYS:
             is_chosen = getattr(self, name) != Learner.model_fields[name].default
