@@ -42,8 +42,6 @@ def test_a_returning_task_starts_from_the_memory_and_stays_good(memory, algorith
     )
     (start,) = memory.status()["starts"]
     assert (start["chosen"], set(start["returns"])) == ("memory", {"memory", "carry", "reset"})
-    rehearsed = model.replay_buffer.rewards[: model.replay_buffer.pos, 0]
-    assert sorted(rehearsed) == sorted(memory.transitions("reversed").rewards)
     inherited = model.actor.mu.weight.detach().clone()
     assert score(model, make_env) > 44
     model.learn(190)
@@ -51,6 +49,19 @@ def test_a_returning_task_starts_from_the_memory_and_stays_good(memory, algorith
     model.learn(500, reset_num_timesteps=False)
     assert (model.actor.mu.weight != inherited).any()
     assert score(model, make_env) > 44
+
+
+def test_a_start_rehearses_only_steps_of_the_new_world(memory):
+    import gymnasium as gym
+
+    def make_env():
+        return gym.wrappers.TransformReward(make_slider(), lambda reward: reward + 100)
+
+    model = learner(make_env)
+    begin(model, Learner(start="memory"), None, memory, make_env, 0)
+    rehearsed = model.replay_buffer.rewards[: model.replay_buffer.pos, 0]
+    assert len(rehearsed) == memory.status()["starts"][0]["steps"]
+    assert rehearsed.min() > 90
 
 
 def test_a_start_that_is_no_better_than_chance_does_not_stick(memory):

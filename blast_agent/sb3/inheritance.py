@@ -11,7 +11,6 @@ from torch import nn
 
 from blast_agent.data.spaces import laid_out
 from blast_agent.data.transitions import Array, Observations, Transitions, each, rows_of
-from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.sb3.agents import AgentSnapshot
 from blast_agent.sb3.protected_actor import StreamSAC
 from blast_agent.sb3.warm_start import Demonstrations, distil
@@ -61,10 +60,10 @@ def resume_from(model: Any, agent: AgentSnapshot, rows: Transitions) -> None:
         model.exploration_schedule = ConstantSchedule(model.exploration_final_eps)
 
 
-def inherit(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
-    """Make a new learner act as `policy` does around `rows`, some of which it will rehearse."""
+def inherit(model: Any, shown: Demonstrations, rows: Transitions, seed: int) -> None:
+    """Make a new learner act as it is shown, and give it some of `rows` to rehearse."""
     rng = generator(seed, "inherit")
-    distil(model, Demonstrations.of([(policy, rows)]), _DISTILLING_UPDATES, rng)
+    distil(model, shown, _DISTILLING_UPDATES, rng)
     rehearse(model, rows, _REHEARSED_ROWS, rng)
     if isinstance(model, StreamSAC):
         explore_gently(model, rows)

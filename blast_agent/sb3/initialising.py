@@ -65,12 +65,18 @@ def initialise(
     prepare_for_training(model, pool, shown, updates, rng)
 
 
-def start_from(model: Any, policy: MemoryPolicy, rows: Transitions, seed: int) -> None:
-    """Make the learner of a stream or of `adapt` act as `policy` does around `rows`."""
+def start_from(
+    model: Any, policy: MemoryPolicy, rows: Transitions, seed: int, *also_shown: Transitions
+) -> None:
+    """Make the learner of a stream or of `adapt` act as `policy` does around `rows`.
+
+    `rows` are of the learner's own world, and are rehearsed. `also_shown` only add states.
+    """
+    teachers = [(policy, shown) for shown in (rows, *also_shown)]
     if isinstance(model, StreamSAC | DQN):  # quicker, as these need no fitted critics
-        inherit(model, policy, rows, seed)
+        inherit(model, Demonstrations.of(teachers), rows, seed)
     else:
-        initialise(model, [(policy, rows)], rows, _START_UPDATES, seed)
+        initialise(model, teachers, rows, _START_UPDATES, seed)
 
 
 def prepare_for_training(

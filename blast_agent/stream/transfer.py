@@ -5,7 +5,9 @@ from typing import Any
 
 from blast_agent.core.blends import CONFIRMING_EPISODES, find_blend
 from blast_agent.core.evaluation import Policy, RandomPolicy, returns_of
+from blast_agent.data.columns import to_transitions
 from blast_agent.envs.description import EnvFactory
+from blast_agent.envs.step_log import StepLog
 from blast_agent.memory import Memory
 from blast_agent.progress import waiting
 from blast_agent.runtime.registry import once_there_is_room, scheduler_of
@@ -39,7 +41,8 @@ def _start_from_experience(
     seed: int,
 ) -> None:
     policy, tasks = once_there_is_room(memory.policy), memory.tasks
-    found = find_blend(policy, tasks, make_env, seed, _SEARCH_EPISODES)
+    log = StepLog(make_env)
+    found = find_blend(policy, tasks, log, seed, _SEARCH_EPISODES)
     steps = found.steps
 
     def play(player: Policy, episodes: int = CONFIRMING_EPISODES) -> Returns:
@@ -60,8 +63,10 @@ def _start_from_experience(
     if chosen != "carry":
         set_learned_state(model, fresh)
     if chosen == "memory":
-        rows = memory.transitions(found.largest_task)
-        start_from(model, policy.for_blend(found.shares), rows, seed)
+        # The blend reaches other states here than in its own tasks, and short episodes show few.
+        rows = to_transitions(log.columns(), policy.spaces)
+        old_rows = memory.transitions(found.largest_task)
+        start_from(model, policy.for_blend(found.shares), rows, seed, old_rows)
     if chosen != "reset":
         similar = next(task for task in tasks if task.name == found.largest_task)
         protect(model, similar.normalise(returns[chosen]))
