@@ -11,6 +11,7 @@ from support import TINY, expert_data, make_slider, python
 from blast_agent import BlastError, Memory
 from blast_agent.data.columns import to_transitions
 from blast_agent.data.spaces import Spaces
+from blast_agent.policy.belief import WORLDS
 from blast_agent.policy.network import history_after
 from blast_agent.settings import Settings
 
@@ -174,6 +175,30 @@ def belief_against_habit():
 
 def test_the_belief_goes_by_physics_rather_than_by_habit():
     assert belief_against_habit() > 0.8
+
+
+def test_a_belief_from_few_rows_does_not_learn_them_by_heart():
+    import torch
+
+    from blast_agent.offline.batches import TrainingTask
+    from blast_agent.offline.training import ActorTraining
+
+    def steps(count, seed):
+        """Of one world, so no step tells its task."""
+        rng = np.random.default_rng(seed)
+        seen, actions = rng.normal(size=(count, 2)), rng.uniform(-1, 3, (count, 1))
+        following = seen + 0.1 * actions + rng.normal(0, 0.05, seen.shape)
+        data = {"observations": seen, "actions": actions, "next_observations": following}
+        ends = {"rewards": np.ones(count), "terminals": np.ones(count)}
+        return to_transitions(data | ends, SPACES)
+
+    torch.manual_seed(0)
+    tasks = {"a": TrainingTask(steps(40, 0)), "b": TrainingTask(steps(40, 1))}
+    recipe = Settings(algo="bc", cloning_updates=3000).training
+    policy = ActorTraining(tasks, SPACES, recipe).policy()
+    believed = policy.believed(policy.predict(steps(500, 2).observations)[1])
+    assert np.abs(believed["a"] - 0.5).mean() < 0.15
+    assert len(policy.arrays[WORLDS]) == 2
 
 
 def test_importing_d3rlpy_leaves_matrix_products_in_full_precision():

@@ -33,7 +33,20 @@ _PREDICTOR_LEARNING_RATE = 5e-3
 _RESIDUAL_UPDATES = 120
 _MIN_CHANGE_UNIT = 1e-6  # for features that never change
 
+# From so few rows a task, the networks would learn each row by heart and be sure of wrong tasks.
+_FEW_ROWS_PER_INPUT = 15
+_FEW_ROWS = 250
+# Noise on their inputs prevents that. It is in standard deviations.
+_CLASSIFIER_NOISE = 0.5
+_PREDICTOR_NOISE = 0.2
+
 Columns = dict[str, Array]
+
+
+def has_few_rows(tasks: Sequence[Transitions], spaces: Spaces) -> bool:
+    """Whether the tasks have too few rows, on average, to learn their dynamics closely."""
+    needed = _FEW_ROWS_PER_INPUT * (spaces.feature_size + spaces.action_size)
+    return sum(map(len, tasks)) < min(needed, _FEW_ROWS) * len(tasks)
 
 
 def fit_belief(
@@ -54,11 +67,12 @@ def fit_belief(
 
     # A single task has nothing to be told from. Its predictor still measures novelty.
     count = updates if len(tasks) > 1 else 0
-    arrays = _fit_classifier(examples, spaces.feature_size, count, dtype, device, previous)
+    size, noisy = spaces.feature_size, has_few_rows(tasks, spaces)
+    arrays = _fit_classifier(examples, size, count, noisy, dtype, device, previous)
     every_task_has_steps = all(_has_step(task).any() for task in examples)
     if updates > 0 and every_task_has_steps:
-        steps = [_predictor_examples(task, spaces.feature_size) for task in examples]
-        arrays |= _fit_predictor(steps, spaces.feature_size, updates, device, previous)
+        steps = [_predictor_examples(task, size) for task in examples]
+        arrays |= _fit_predictor(steps, size, updates, noisy, device, previous)
     longest_episode = max(rows.steps.max() for rows in tasks)
     arrays[BELIEF_FLOOR] = belief_floor(longest_episode)
     return arrays
@@ -96,11 +110,16 @@ def _new_layers(input_size: int, output_size: int, device: torch.device) -> list
     return [nn.Linear(inputs, outputs, device=device) for inputs, outputs in pairwise(sizes)]
 
 
+def _add_noise(inputs: Tensor, deviation: float) -> None:
+    inputs.add_(torch.randn_like(inputs), alpha=deviation)
+
+
 @torch.no_grad()
 def _fit_classifier(
     tasks: Sequence[Columns],
     feature_size: int,
     updates: int,
+    noisy: bool,
     dtype: torch.dtype,
     device: torch.device,
     previous: Mapping[str, Array] | None,
@@ -116,6 +135,8 @@ def _fit_classifier(
 
     def fit_one_batch() -> None:
         batch = table.draw(_BATCH_SIZE)
+        if noisy:
+            _add_noise(batch["inputs"][:, :feature_size], _CLASSIFIER_NOISE)
         probabilities = network.forward(batch["inputs"]).softmax(2)
         cross_entropy_grad = (probabilities - batch["task"]) / _BATCH_SIZE
         network.backward(cross_entropy_grad)
@@ -143,6 +164,7 @@ def _fit_predictor(
     tasks: Sequence[Columns],
     feature_size: int,
     updates: int,
+    noisy: bool,
     device: torch.device,
     previous: Mapping[str, Array] | None,
 ) -> dict[str, Array]:
@@ -178,6 +200,8 @@ def _fit_predictor(
 
     def fit_one_batch() -> None:
         batch = table.draw(_BATCH_SIZE)
+        if noisy:
+            _add_noise(batch["inputs"], _PREDICTOR_NOISE)
         outputs = network.forward(batch["inputs"]).requires_grad_()
         log_scale, means = log_scale_and_means(outputs[0], offsets)
         true_task_mean = (batch["task"][..., None] * means).sum(1)

@@ -7,6 +7,7 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Transitions
+from blast_agent.offline.belief_training import has_few_rows
 from blast_agent.policy.belief import PREDICTOR, SHARES_BETWEEN, log_likelihoods
 from blast_agent.policy.network import mlp_forward
 
@@ -29,6 +30,8 @@ def worlds_of(
 ) -> Array:
     """(worlds, tasks) shares: the tasks, then blends along the shortest tree of learned ones."""
     members, corners = np.flatnonzero(learned), np.eye(len(tasks), dtype=np.float32)
+    if has_few_rows(tasks, spaces):  # its errors would pass for a world in between
+        return corners
     # SciPy takes a distance of 0 for no link, and a constant does not change the tree.
     distances = 1 + _distances(arrays, tasks, spaces)[np.ix_(members, members)]
     links = np.transpose(minimum_spanning_tree(distances).nonzero())
