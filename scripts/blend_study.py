@@ -67,6 +67,7 @@ class Run:
     seed: int
     share: float
     folder: Path
+    minutes: float = 6  # of `tune`
 
     def compared(self, methods, seeds=(0,), **options):
         """The run is learned by the first comparison, and shared by the later ones."""
@@ -187,7 +188,7 @@ def critic(run):
 
 
 def tune(run):
-    """Each task's reference, and its relative return before and after six minutes of `tune`."""
+    """Each task's reference, and its relative return before and after `tune`."""
 
     def relative_returns(played):
         returns = played["memory_policy"]["returns"]
@@ -198,7 +199,7 @@ def tune(run):
         Memory(shutil.copytree(run.memory.path, Path(folder) / "run")) as copy,
     ):
         before, start = relative_returns(copy.evaluate()), time.monotonic()
-        tuned = copy.tune(minutes=6)
+        tuned = copy.tune(minutes=run.minutes)
         return {
             "seconds": round(time.monotonic() - start),
             "steps": tuned.steps,
@@ -254,6 +255,7 @@ def main():
     parser.add_argument("--body", choices=BODIES, default="hopper")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--share", type=float, default=1)
+    parser.add_argument("--minutes", type=float, default=Run.minutes, help="of the tune section")
     parser.add_argument("--out", type=Path, default=Path("runs/blends"))
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
@@ -261,7 +263,7 @@ def main():
     for seed in options.seeds:
         folder = options.out / f"{options.body}-{seed}-{options.share:g}"
         folder.mkdir(parents=True, exist_ok=True)
-        runs.append(Run(BODIES[options.body], seed, options.share, folder))
+        runs.append(Run(BODIES[options.body], seed, options.share, folder, options.minutes))
     for name in options.sections or SECTIONS:
         for run in runs:
             file = run.folder / f"{name}.result"

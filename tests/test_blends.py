@@ -19,7 +19,9 @@ from support import (
 )
 
 from blast_agent import BlastCallback, BlastError, Memory, compare
-from blast_agent.core.evaluation import returns_of
+from blast_agent.core.blends import BlendAgent
+from blast_agent.core.calibration import CalibrationSearch, _Generation
+from blast_agent.core.evaluation import play_episodes, returns_of
 from blast_agent.core.retention import beats
 from blast_agent.envs.step_log import StepLog
 from blast_agent.tuning.blends import BlendTrials, prior_blends
@@ -139,6 +141,41 @@ def test_tuning_beats_poor_teachers_and_the_gain_lasts(tmp_path):
     restored.add(tmp_path / "out/buffer.hdf5", name="all")
     restored.retrain(**QUICK | {"cloning_updates": 1000})
     assert restored.status()["memory_policy"]["relative_return"] > 1.3
+
+
+@pytest.mark.slow
+def test_calibration_mends_an_error_that_every_teacher_shares(tmp_path):
+    memory = Memory(tmp_path, make_slider)
+    for name in ("one", "other"):
+        options = SETTINGS | {"task_params": {"wind": 0}, "rollout_steps": 1000}
+        memory.add(name=name, agent=aiming(0, 0.6), pruner="uniform", **options)
+    memory.retrain()
+    assert memory.tune(12).blends.adopted == {}
+
+    tuned, status = memory.tune(minutes=30), memory.status()
+    assert tuned.blends.adopted.keys() == {"one", "other"}
+    assert status["memory_policy"]["relative_return"] > 1.3
+    assert status["tuning_steps"] >= tuned.steps
+    assert "one now follows the calibrated blend" in cli("status", memory.path).stdout
+
+
+def test_a_calibration_that_gains_nothing_gives_up(memory):
+    task, policy = memory.tasks[0], memory.policy()
+    agent = BlendAgent(policy.for_task(task.name))(policy.spaces, "cpu")
+    search = CalibrationSearch.begin(policy.spaces, seed=0)
+    while not search.is_over:
+        search = search.advanced(agent, windy(WINDS[task.name]), task, least_gain=0.5)
+    assert (search.gave_up, search.generations) == (True, 3)
+
+
+def test_each_episode_keeps_its_own_calibration_when_others_end_early(memory):
+    policy, calibrations = memory.policy(), np.zeros((3, 2, 1))
+    calibrations[0, 1] = 2  # an offset that pushes the slider off its end
+    agent = BlendAgent(policy.for_task("east"))(policy.spaces, "cpu")
+    generation = _Generation(agent, calibrations)
+    fallen, *others = play_episodes(generation, windy(0.16), 3, seed=0, same_start=True)
+    assert fallen.steps < 20 == others[0].steps
+    assert others[0] == others[1]
 
 
 def test_good_teachers_are_left_as_they_are(memory):

@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
 from blast_agent.core import consolidation
 from blast_agent.core.baselines import CHOOSING_EPISODES, Baselines
 from blast_agent.core.blends import BlendAgent, BlendSearch
-from blast_agent.core.evaluation import play_episodes
+from blast_agent.core.calibration import CalibrationSearch
+from blast_agent.core.evaluation import Episode, play_episodes
 from blast_agent.core.experience import Experience
 from blast_agent.core.labelling import Labelled, with_labels
 from blast_agent.core.local_policy import StateLog
@@ -23,6 +24,7 @@ from blast_agent.envs.guard import TaskEnv
 from blast_agent.envs.step_log import StepLog
 from blast_agent.policy.memory_policy import MemoryPolicy
 from blast_agent.seeds import derive, generator
+from blast_agent.selection.agent import Agent
 from blast_agent.selection.methods import Methods
 from blast_agent.selection.weights import Weights
 from blast_agent.settings import Settings
@@ -54,11 +56,10 @@ class BlendTuning:
     policy: MemoryPolicy
     methods: Mapping[str, Methods]  # of each task that can be improved
     searches: Mapping[str, BlendSearch]
-    hopes: Mapping[
-        str, float
-    ]  # the most that each search may yet add to its task's relative return
+    hopes: Mapping[str, float]  # the most relative return that each search may yet add
     budget: float  # in episodes
-    seconds: float = 0.0  # that the workers have spent
+    seconds: float = 0.0  # that the workers have spent on those episodes
+    calibrations: Mapping[str, CalibrationSearch] = field(default_factory=dict)  # of best blends
 
     @classmethod
     def begin(
@@ -80,7 +81,8 @@ class BlendTuning:
 
     @property
     def steps(self) -> int:
-        return sum(search.steps for search in self.searches.values())
+        blending = sum(search.steps for search in self.searches.values())
+        return blending + sum(search.steps for search in self.calibrations.values())
 
     @property
     def promising(self) -> list[str]:
@@ -92,13 +94,38 @@ class BlendTuning:
         return tasks[: int((self.budget - self.episodes) // _EPISODES_PER_ROUND)]
 
     @property
+    def without_rows(self) -> Self:
+        """A copy that is quick to send to a worker."""
+        return replace(self, job=replace(self.job, tasks=[]))
+
+    def best_blend(self, task: TaskRecord) -> dict[str, float]:
+        """The search's leader, or the task alone unless that is expected to gain enough."""
+        search = self.searches[task.name]
+        if search.episodes:
+            trials = search.trials
+            expected = trials.expected(trials.leader), trials.expected(trials.blends[0])
+            if task.gain(*expected) >= LEAST_GAIN:
+                return search.shares(trials.leader)
+        return {task.name: 1.0}
+
+    def with_calibrations(self) -> Self:
+        """Ready to calibrate the best blends, which ends the search for others."""
+        if self.job.spaces.discrete:
+            return self
+        begin = partial(CalibrationSearch.begin, self.job.spaces)
+        return replace(self, calibrations={n: begin(s.seed) for n, s in self.searches.items()})
+
+    @property
+    def calibrating(self) -> list[TaskRecord]:
+        """The tasks whose calibration goes on, those with the fewest generations first."""
+        going_on = {n: s.generations for n, s in self.calibrations.items() if not s.is_over}
+        tasks = [task for task in self.job.records if task.name in going_on]
+        return sorted(tasks, key=lambda task: going_on[task.name])
+
+    @property
     def adoption_seconds(self) -> float:
         """The processor time that `adopt` and the retraining after it are expected to take."""
         return self.seconds / max(self.episodes, 1) * _EPISODES_PER_ADOPTION * len(self.job.tasks)
-
-
-def _gain(task: TaskRecord, better: float, worse: float) -> float:
-    return (task.relative(better) or 0) - (task.relative(worse) or 0)
 
 
 def _play_round(
@@ -111,7 +138,7 @@ def _play_round(
     for _ in range(_EPISODES_PER_ROUND):
         search = search.advanced(policy, env)
     trials = search.trials
-    hope = _gain(task, trials.upper_bound(search.seed), trials.expected(trials.leader))
+    hope = task.gain(trials.upper_bound(search.seed), trials.expected(trials.leader))
     return search, hope, time.monotonic() - start
 
 
@@ -130,40 +157,96 @@ def next_round(tuning: BlendTuning, workers: Workers) -> BlendTuning:
     return replace(tuning, searches=searches, hopes=hopes, seconds=seconds)
 
 
-def _taught_by_leader(
-    search: BlendSearch, policy: MemoryPolicy, experience: Experience, weights: Weights
-) -> tuple[TaskRows | None, int]:
-    """The task as its leading blend teaches it, if that wins on new episodes; and their steps."""
-    task, env, trials = experience.earlier, experience.env, search.trials
-    assert isinstance(task, TaskRows) and env is not None
-    record, shares = task.record, search.shares(trials.leader)
-    if (
-        _gain(record, trials.expected(trials.leader), trials.expected(trials.blends[0]))
-        < LEAST_GAIN
-    ):
+def _play_generation(tuning: BlendTuning, task: TaskRecord) -> CalibrationSearch:
+    agent = BlendAgent(tuning.policy.for_blend(tuning.best_blend(task)))(tuning.job.spaces, "cpu")
+    env = tuning.job.environments[task.name]
+    return tuning.calibrations[task.name].advanced(agent, env, task, LEAST_GAIN)
+
+
+def next_generations(tuning: BlendTuning, workers: Workers) -> BlendTuning:
+    """Each worker plays one generation of a task's calibration."""
+    tasks = tuning.calibrating[: workers.count]
+    played = workers.run_all(
+        [partial(_play_generation, tuning.without_rows, task) for task in tasks]
+    )
+    advanced = {task.name: search for task, search in zip(tasks, played, strict=True)}
+    return replace(tuning, calibrations={**tuning.calibrations, **advanced})
+
+
+@dataclass(frozen=True)
+class _Contender:
+    """A blend that has played the episodes that confirm it, with all that they showed."""
+
+    source: BlendAgent
+    agent: Agent
+    log: StepLog
+    visited: StateLog
+    episodes: list[Episode]
+
+    @classmethod
+    def after_playing(cls, source: BlendAgent, env: TaskEnv, seed: int) -> Self:
+        agent, log = source(env.spaces, "cpu"), StepLog(env)
+        visited = StateLog(agent)
+        return cls(
+            source, agent, log, visited, play_episodes(visited, log, CHOOSING_EPISODES, seed)
+        )
+
+    @property
+    def returns(self) -> Returns:
+        return Returns.of([episode.total for episode in self.episodes], len(self.log))
+
+
+def _confirmed(
+    tuning: BlendTuning, record: TaskRecord, env: TaskEnv
+) -> tuple[_Contender | None, int]:
+    """The best blend, calibrated or not, if it wins on new episodes; and their steps."""
+    shares, sources = tuning.best_blend(record), []
+    blend = tuning.policy.for_blend(shares)
+    if shares != {record.name: 1.0}:
+        sources.append(BlendAgent(blend))
+    search = tuning.calibrations.get(record.name)
+    if search and search.generations and not search.gave_up:
+        sources.append(BlendAgent(blend, search.calibration))
+    if not sources:
         return None, 0
-    agent, log = BlendAgent(policy.for_blend(shares))(experience.spaces, "cpu"), StepLog(env)
-    visited, seed = StateLog(agent), derive(search.seed, "confirm")
-    played = play_episodes(visited, log, CHOOSING_EPISODES, seed)
-    own = play_episodes(policy.for_task(record.name), env, CHOOSING_EPISODES, seed)
-    steps = sum(episode.steps for episode in [*played, *own])
-    blended = Returns.of([episode.total for episode in played], len(log))
+
+    seed = derive(tuning.searches[record.name].seed, "confirm")
+    contenders = [_Contender.after_playing(source, env, seed) for source in sources]
+    own = play_episodes(tuning.policy.for_task(record.name), env, CHOOSING_EPISODES, seed)
+    steps = sum(len(one.log) for one in contenders) + sum(episode.steps for episode in own)
+    best = max(contenders, key=lambda one: one.returns.mean)
     # Both played the same starts, whose luck the differences leave out.
-    gains = Returns.of([new.total - old.total for new, old in zip(played, own, strict=True)])
+    gains = Returns.of([new.total - old.total for new, old in zip(best.episodes, own, strict=True)])
     # A blend that only makes up for a poor clone must not displace a better local policy.
     teacher = record.blend.returns if record.blend else record.local_returns
-    to_beat = max(blended.mean - gains.mean, teacher.mean if teacher else -math.inf)
+    to_beat = max(best.returns.mean - gains.mean, teacher.mean if teacher else -math.inf)
     is_clear = gains.mean > _CLEAR_ERRORS * gains.standard_error
-    if not is_clear or _gain(record, blended.mean, to_beat) < LEAST_GAIN:
+    wins = is_clear and record.gain(best.returns.mean, to_beat) >= LEAST_GAIN
+    return best if wins else None, steps
+
+
+def _taught_by_winner(
+    tuning: BlendTuning, experience: Experience, weights: Weights
+) -> tuple[TaskRows | None, int]:
+    """The task as its winning blend teaches it, if it has one; and the steps to confirm that."""
+    task, env = experience.earlier, experience.env
+    assert isinstance(task, TaskRows) and env is not None
+    record = task.record
+    winner, steps = _confirmed(tuning, record, env)
+    if winner is None:
         return None, steps
 
-    rng, rows = generator(search.seed, "rows"), to_transitions(log.columns(), experience.spaces)
+    agent, blended = winner.agent, winner.returns
+    rng = generator(tuning.searches[record.name].seed, "rows")
+    rows = to_transitions(winner.log.columns(), experience.spaces)
     new = sample(rows, record.rows_kept, rng, record.window)
     new = replace(new, episodes=new.episodes + record.episodes_seen)
     old = task.pool.in_memory()
     pool = Transitions.concatenate([old, new])
     pool = with_labels(pool, agent, record.probe_spread, old.probe_actions.shape[1])
-    labelled = Labelled(pool, agent, record.probe_spread, Baselines.of(record), None, visited)
+    labelled = Labelled(
+        pool, agent, record.probe_spread, Baselines.of(record), None, winner.visited
+    )
     pool = consolidation.score(experience, labelled, rng)
     record = record.updated(
         revision=record.revision + 1,
@@ -173,7 +256,11 @@ def _taught_by_leader(
         pool_rows=len(pool),
         score_quartiles=consolidation.score_quartiles(pool),
         choosing_return=blended.mean,
-        blend=Blend(shares=shares, returns=blended),
+        blend=Blend(
+            shares=tuning.best_blend(record),
+            returns=blended,
+            calibrated=winner.source.calibration is not None,
+        ),
         blends_adopted=record.blends_adopted + 1,
     )
     improved = replace(task, record=record, pool=pool)
@@ -187,13 +274,12 @@ def with_winning_blends(
     job, calls = tuning.job, {}
     for task in job.tasks:
         name = task.record.name
-        if name in tuning.searches and tuning.searches[name].episodes:
+        if name in tuning.searches:
             methods, env = tuning.methods[name], job.environments[name]
             experience = Experience(
                 Task(name=name), job.spaces, settings, methods, None, env=env, earlier=task
             )
-            search = tuning.searches[name]
-            calls[name] = partial(_taught_by_leader, search, tuning.policy, experience, weights)
+            calls[name] = partial(_taught_by_winner, tuning.without_rows, experience, weights)
     results = dict(zip(calls, workers.run_all([*calls.values()]), strict=True))
     improved = {name: rows for name, (rows, _) in results.items() if rows}
     tasks = [improved.get(task.record.name, task) for task in job.tasks]

@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from blast_agent.core.calibration import calibrated
 from blast_agent.core.evaluation import Policy, play_episodes, returns_of
 from blast_agent.data.spaces import Spaces
 from blast_agent.data.transitions import Array, Observations, length
@@ -33,6 +34,7 @@ class BlendAgent:
     """A blend as the source of a task's local policy."""
 
     policy: MemoryPolicy  # that has been told its blend
+    calibration: Array | None = None
 
     def __call__(self, spaces: Spaces, device: str) -> Agent:
         import torch
@@ -41,7 +43,10 @@ class BlendAgent:
 
         def act(observations: Observations, deterministic: bool) -> Array:
             state = np.zeros((length(observations), policy.state_size), np.float32)
-            return np.asarray(policy.step(observations, state)[0])
+            actions = np.asarray(policy.step(observations, state)[0])
+            if self.calibration is None:
+                return actions
+            return calibrated(actions, self.calibration, spaces)
 
         def embed(observations: Observations) -> torch.Tensor:
             encoded = encode_images(policy.arrays, policy.spaces, observations)

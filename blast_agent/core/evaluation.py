@@ -1,10 +1,11 @@
 """Playing episodes. They run side by side, so the policy is called once for a step of them all."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,8 +55,8 @@ class Episode:
     success: bool | None = None  # at any step; None if the environment does not tell
 
 
-def _play_side_by_side(policy: Policy, envs: list[Any], seed: int) -> list[Episode]:
-    observations = [env.reset(seed=seed + i)[0] for i, env in enumerate(envs)]
+def _play_side_by_side(policy: Policy, envs: list[Any], seeds: Sequence[int]) -> list[Episode]:
+    observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
     episodes = [Episode() for _ in envs]
     playing = list(zip(envs, episodes, strict=True))
     state = None
@@ -90,14 +91,16 @@ def _play_side_by_side(policy: Policy, envs: list[Any], seed: int) -> list[Episo
     return episodes
 
 
-def play_episodes(policy: Policy, make_env: EnvFactory, count: int, seed: int) -> list[Episode]:
-    """Episode i starts from `seed + i`, whichever policy plays it."""
+def play_episodes(
+    policy: Policy, make_env: EnvFactory, count: int, seed: int, same_start: bool = False
+) -> list[Episode]:
+    """Episode i starts from `seed + i`, whichever policy plays it, or all start from `seed`."""
+    seeds = [seed if same_start else seed + number for number in range(count)]
     with global_seed(seed), explained("evaluation failed"), ExitStack() as stack:
         envs = [stack.enter_context(make_env()) for _ in range(min(count, _SIDE_BY_SIDE))]
         episodes: list[Episode] = []
-        while len(episodes) < count:
-            left = count - len(episodes)
-            episodes += _play_side_by_side(policy, envs[:left], seed + len(episodes))
+        for batch in batched(seeds, _SIDE_BY_SIDE, strict=False):
+            episodes += _play_side_by_side(policy, envs[: len(batch)], batch)
     if not all(math.isfinite(episode.total) for episode in episodes):
         raise BlastError("evaluation failed: an episode's return is NaN or infinite")
     return episodes

@@ -106,9 +106,10 @@ def _task_notes(summary: Summary) -> list[str]:
                 "the means leave it out."
             )
         if blend := task["blend"]:
+            kind = "calibrated blend" if blend["calibrated"] else "blend"
             lines.append(
-                f"{task['name']} now follows the blend {blend_text(blend['shares'])}, which earned "
-                f"{raw_return(blend['returns']['mean'])} when it was adopted."
+                f"{task['name']} now follows the {kind} {blend_text(blend['shares'])}, which "
+                f"earned {raw_return(blend['returns']['mean'])} when it was adopted."
             )
     for one, other in summary["confusions"][:_ROWS_SHOWN]:
         lines.append(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +25,7 @@ _TRAININGS = 3  # the most for one set of winning blends
 _FRUITLESS_SEARCHES = 2  # in a row, after which the search for λ gets the rest of the time
 _SPARE_ROUNDS = 5  # as each round also changes how long adoption is expected to take
 _SEARCH_SHARE = 0.25  # of the time; adoption and the search for λ need the rest
+_CALIBRATION_SHARE = 0.5  # of the time that is then left
 
 
 def begin(jobs: Jobs, settings: Settings, trials: float) -> tuple[Basis, BlendTuning]:
@@ -101,12 +103,26 @@ def _search_and_adopt(jobs: Jobs, settings: Settings, trials: float, deadline: f
     def spare_seconds() -> float:
         return deadline - time.monotonic() - tuning.adoption_seconds / jobs.workers.count
 
-    search_deadline, round_seconds = time.monotonic() + _SEARCH_SHARE * spare_seconds(), 0.0
-    while tuning.promising and (start := time.monotonic()) < search_deadline:
-        if spare_seconds() < _SPARE_ROUNDS * round_seconds:
+    def turns(share: float) -> Iterator[None]:
+        """Yields for as long as another round fits into this share of the spare time."""
+        end, round_seconds = time.monotonic() + share * spare_seconds(), 0.0
+        while (
+            start := time.monotonic()
+        ) < end and spare_seconds() >= _SPARE_ROUNDS * round_seconds:
+            yield
+            round_seconds = time.monotonic() - start
+
+    for _ in turns(_SEARCH_SHARE):
+        if not tuning.promising:
             break
         tuning = next_round(jobs, tuning)
-        round_seconds = time.monotonic() - start
+    if trials == math.inf:  # it takes several times the episodes of the search for blends
+        tuning = tuning.with_calibrations()
+    for _ in turns(_CALIBRATION_SHARE):
+        if not tuning.calibrating:
+            break
+        steps, tuning = tuning.steps, blend_tuning.next_generations(tuning, jobs.workers)
+        _count_steps(jobs, tuning.steps - steps)
     if spare_seconds() < 0:
         return Blended({}, NO_TIME, tuning.steps)
     return adopt(jobs, settings, basis, tuning, deadline)

@@ -64,6 +64,7 @@ class Blend(Schema):
 
     shares: dict[TaskName, float]
     returns: Returns
+    calibrated: bool = False  # each motor's action also has a gain and an offset
 
 
 class Task(Schema):
@@ -128,6 +129,10 @@ class TaskRecord(Task):
             return None
         floor = self.random_returns.mean
         return max((raw_return - floor) / (self.reference - floor), 0.0)
+
+    def gain(self, better: float, worse: float) -> float:
+        """The difference of two returns, in relative return; 0 unless learned."""
+        return (self.relative(better) or 0) - (self.relative(worse) or 0)
 
     def normalise(self, raw_return: float) -> float | None:
         """The relative return, clipped at 1."""
