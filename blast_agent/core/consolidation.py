@@ -7,7 +7,7 @@ import numpy as np
 
 from blast_agent.core.checks import EnvCheck, episode_steps
 from blast_agent.core.experience import Experience, Revision, Sample
-from blast_agent.core.labelling import Labelled, fit_agent
+from blast_agent.core.labelling import Labelled, fit_critic
 from blast_agent.core.local_policy import best_snapshot
 from blast_agent.data.episodes import best_episodes, sample, windows
 from blast_agent.data.hashes import digest, fingerprints
@@ -115,7 +115,7 @@ def _visited_states(labelled: Labelled, rng: np.random.Generator) -> Observation
 def score(experience: Experience, labelled: Labelled, rng: np.random.Generator) -> Transitions:
     """The pool with every heuristic's scores."""
     pool, agent = labelled.pool, labelled.agent
-    critic = agent.critic or fit_agent(experience, pool, labelled.probe_spread).critic
+    critic = agent.critic or fit_critic(experience, labelled)
     agent = replace(agent, critic=critic, visited=_visited_states(labelled, rng))
     heuristics, seed = experience.methods.heuristics, experience.settings.seed
     scores = {}

@@ -16,13 +16,15 @@ from blast_agent.errors import DivergedError
 from blast_agent.progress import report_progress
 from blast_agent.recipe import Recipe
 from blast_agent.seeds import derive, global_seed
-from blast_agent.selection.agent import Agent
+from blast_agent.selection.agent import Agent, Critic
 from blast_agent.selection.probes import probe, spread_of
 from blast_agent.store.records import Blend, TaskRecord
 
 if TYPE_CHECKING:
     from blast_agent.offline.batches import TrainingTask
     from blast_agent.offline.training import ActorTraining
+
+_CLONING_FOR_CRITIC = 500  # updates
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,21 @@ def fit_agent(
     spread: Sequence[float] = (),
     cloned: Array | None = None,
 ) -> Agent:
-    """CQL takes the place of an agent that is not at hand, or of the Q-function that one lacks."""
+    """CQL takes the place of an agent that is not at hand."""
     from blast_agent.offline.batches import TrainingTask
 
     task = TrainingTask(rows.in_memory(), spread, cloned)
     return _trained(experience, task, experience.settings.for_fitted_agent).agent()
+
+
+def fit_critic(experience: Experience, labelled: Labelled) -> Critic | None:
+    """For an agent that lacks one. CQL's actor only proposes next actions, so a rough one does."""
+    settings = experience.settings
+    usual = settings.for_fitted_agent.cloning_for(1, experience.spaces.motors)
+    brief = settings.model_copy(update={"cloning_updates": min(usual, _CLONING_FOR_CRITIC)})
+    return fit_agent(
+        replace(experience, settings=brief), labelled.pool, labelled.probe_spread
+    ).critic
 
 
 def _labelled_like(experience: Experience, rows: Transitions, shown: Transitions) -> Transitions:

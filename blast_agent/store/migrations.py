@@ -112,7 +112,7 @@ def _stream_position(connection: sqlite3.Connection, stream: dict[str, Any]) -> 
 
 
 def _to_format_5(connection: sqlite3.Connection) -> None:
-    """A stand-in was not fitted to returns, so it cannot serve as an estimate. `eval` makes those."""
+    """A stand-in was not fitted to returns, so it is no estimate. `eval` makes those."""
     connection.execute("UPDATE policies SET record = json_remove(record, '$.stand_ins')")
 
 
