@@ -272,6 +272,8 @@ def with_winning_blends(
 ) -> tuple[TrainingJob, int]:
     """The job with the rows that winning blends have labelled, and the steps to confirm them."""
     job, calls = tuning.job, {}
+    # A blend has no critic. One that is fitted at length would take as long as the retraining.
+    settings = settings.updated(updates=job.recipe.updates)
     for task in job.tasks:
         name = task.record.name
         if name in tuning.searches:

@@ -224,7 +224,8 @@ class Learning(Reading):
                 else nullcontext() as cluster
             ):
                 retrying(partial(jobs.retrain_if_stale, resolved))
-                blends = retrying(partial(blending.improve_tasks, jobs, resolved, budget, deadline))
+                improving = partial(blending.improve_tasks, jobs, resolved, budget, deadline)
+                blends, deadline = retrying(improving)
                 search = retrying(partial(jobs.search, resolved, budget, deadline, cluster))
             tuned = retrying(partial(jobs.adopt, resolved, search))
         return replace(tuned, blends=blends, steps=tuned.steps + blends.steps)

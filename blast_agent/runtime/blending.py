@@ -81,8 +81,10 @@ def adopt(
     return Blended(adopted, reason, tuning.steps + steps)
 
 
-def improve_tasks(jobs: Jobs, settings: Settings, trials: float, deadline: float) -> Blended:
-    """Search and adopt, by about `deadline` on the monotonic clock.
+def improve_tasks(
+    jobs: Jobs, settings: Settings, trials: float, deadline: float
+) -> tuple[Blended, float]:
+    """Search and adopt, by about `deadline` on the monotonic clock. Also gives the deadline for λ.
 
     Without a limit on `trials` it goes on, as improved tasks make better blends for each other.
     """
@@ -94,7 +96,9 @@ def improve_tasks(jobs: Jobs, settings: Settings, trials: float, deadline: float
         fruitless = 0 if latest.adopted else fruitless + 1
         reason = latest.reason if latest.adopted else total.reason
         total = Blended(total.adopted | latest.adopted, reason, total.steps + latest.steps)
-    return total
+    # Adopting a λ takes longer than adopting blends again, if there is no time even for that.
+    is_time_up = total.adopted and latest.reason == NO_TIME
+    return total, time.monotonic() if is_time_up else deadline
 
 
 def _search_and_adopt(jobs: Jobs, settings: Settings, trials: float, deadline: float) -> Blended:
