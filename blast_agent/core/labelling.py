@@ -69,9 +69,8 @@ def fit_critic(experience: Experience, labelled: Labelled) -> Critic | None:
     settings = experience.settings
     usual = settings.for_fitted_agent.cloning_for(1, experience.spaces.motors)
     brief = settings.model_copy(update={"cloning_updates": min(usual, _CLONING_FOR_CRITIC)})
-    return fit_agent(
-        replace(experience, settings=brief), labelled.pool, labelled.probe_spread
-    ).critic
+    agent = fit_agent(replace(experience, settings=brief), labelled.pool, labelled.probe_spread)
+    return agent.critic
 
 
 def _labelled_like(experience: Experience, rows: Transitions, shown: Transitions) -> Transitions:

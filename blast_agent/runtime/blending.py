@@ -110,9 +110,9 @@ def _search_and_adopt(jobs: Jobs, settings: Settings, trials: float, deadline: f
     def turns(share: float) -> Iterator[None]:
         """Yields for as long as another round fits into this share of the spare time."""
         end, round_seconds = time.monotonic() + share * spare_seconds(), 0.0
-        while (
-            start := time.monotonic()
-        ) < end and spare_seconds() >= _SPARE_ROUNDS * round_seconds:
+        while (start := time.monotonic()) < end:
+            if spare_seconds() < _SPARE_ROUNDS * round_seconds:
+                return
             yield
             round_seconds = time.monotonic() - start
 
